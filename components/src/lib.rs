@@ -1,0 +1,27 @@
+//! What a Stepwell world holds, and the traits that operators and devices implement.
+//!
+//! This crate has no systems. Memory safety rests on two of its modules: [`memory`] keeps
+//! writable slots disjoint, and [`task`] checks every operand against them. Whatever the rest of
+//! the engine or a user's system does to a component, a kernel gets valid slices or an error.
+
+mod buffer;
+pub mod device;
+mod dtype;
+pub mod entities;
+mod error;
+mod evaluate;
+pub mod kernel;
+mod layout;
+pub mod memory;
+pub mod op;
+pub mod program;
+pub mod task;
+mod tensor;
+
+pub use buffer::{ALIGNMENT, Buffer};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use evaluate::evaluate;
+pub use half::{bf16, f16};
+pub use layout::{Dims, Layout, MAX_RANK, byte_size, dense_strides, elements};
+pub use tensor::{Integers, Tensor, TensorMut, TensorView};

@@ -1,0 +1,331 @@
+//! Recorded work, and the slices that it runs on.
+//!
+//! A task is a closure and the addresses of its operands. Binding checks that nothing it writes
+//! overlaps another operand, and each access checks its range against the [`Memory`] table. So a
+//! task that is stale, or was moved to another entity, can give wrong numbers but nothing worse.
+#![expect(unsafe_code, reason = "turns checked addresses into slices")]
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bevy_ecs::component::Component;
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use crate::device::Stream;
+use crate::kernel::Resized;
+use crate::memory::{Address, Memory, Slot};
+use crate::{Error, Result, catch_panic, ensure};
+
+/// Stands for an input whose memory the first output takes over.
+const OVERWRITTEN: Address = Address { slot: Slot(u32::MAX), offset: 0, bytes: 0 };
+
+trait Code: Any + Send + Sync {
+    fn run(&self, io: &mut Io<'_>) -> Result;
+}
+
+impl<F: Fn(&mut Io<'_>) -> Result + Send + Sync + 'static> Code for F {
+    fn run(&self, io: &mut Io<'_>) -> Result {
+        self(io)
+    }
+}
+
+/// One unit of work on a stream.
+#[derive(Clone, Default)]
+pub struct Task {
+    code: Option<Arc<dyn Code>>,
+    /// Inputs, then outputs, then the workspace if there is one.
+    operands: SmallVec<[Address; 3]>,
+    inputs: usize,
+}
+
+impl Task {
+    /// The addresses that the task reads. One that it overwrites is empty.
+    pub fn reads(&self) -> &[Address] {
+        &self.operands[..self.inputs]
+    }
+
+    /// The addresses that the task writes: its outputs, then its workspace.
+    pub fn writes(&self) -> &[Address] {
+        &self.operands[self.inputs..]
+    }
+
+    /// Stores `code`, in the previous closure's allocation unless a cached plan shares that.
+    #[inline]
+    pub(crate) fn set_code<F>(&mut self, code: F)
+    where
+        F: Fn(&mut Io<'_>) -> Result + Send + Sync + 'static,
+    {
+        let unshared = self.code.as_mut().and_then(Arc::get_mut);
+        match unshared.and_then(|old| (old as &mut dyn Any).downcast_mut()) {
+            Some(old) => *old = code,
+            None => self.code = Some(Arc::new(code)),
+        }
+    }
+
+    /// Declares that the first `inputs` operands are read and the rest written.
+    #[inline]
+    fn seal(&mut self, inputs: usize) -> Result {
+        let operands = &self.operands[..];
+        let clash = |index: usize| operands[..index].iter().any(|o| o.overlaps(&operands[index]));
+        let disjoint = !(inputs..operands.len()).any(clash);
+        self.inputs = if disjoint { inputs } else { operands.len() };
+        ensure!(disjoint, Invalid, "a task would write over its own operands: {operands:?}");
+        Ok(())
+    }
+
+    /// Empties the operands. Until [`seal`](Self::seal), none that is pushed can be written.
+    #[inline]
+    fn unseal(&mut self) {
+        self.inputs = usize::MAX;
+        self.operands.clear();
+    }
+
+    /// # Safety
+    /// While this runs, nothing else may access what the task writes, or write what it reads.
+    #[inline(always)]
+    unsafe fn run(&self, memory: &Memory, context: &Context<'_>) -> Result {
+        let Some(code) = &self.code else { return Ok(()) };
+        let (reads, writes) = self.operands.split_at(self.inputs);
+        code.run(&mut Io { reads, writes, memory, context })
+    }
+}
+
+/// What a kernel entity launches: copies that stage its inputs, then its own task.
+/// A view has neither.
+#[derive(Component, Clone, Default)]
+pub struct Tasks {
+    pub(crate) main: Task,
+    pub(crate) staging: Vec<Task>,
+    /// Whether the task is a copy whose source was placed at its target.
+    pub(crate) elided: bool,
+}
+
+impl Tasks {
+    /// The tasks in launch order.
+    pub fn iter(&self) -> impl Iterator<Item = &Task> {
+        self.staging.iter().chain([&self.main]).filter(|_| !self.is_empty())
+    }
+
+    /// Removes the tasks.
+    pub fn clear(&mut self) {
+        self.main.code = None;
+        self.staging.clear();
+    }
+
+    /// Whether the kernel set a task, which then needs [`bind`](Self::bind).
+    #[inline]
+    pub fn needs_binding(&self) -> bool {
+        self.main.code.is_some()
+    }
+
+    /// Whether there is nothing to launch.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.main.code.is_none() || self.elided
+    }
+
+    /// The bytes that these tasks hold outside the component, as far as they are known.
+    pub fn heap_bytes(&self) -> usize {
+        let closure = |task: &Task| task.code.as_deref().map_or(0, size_of_val);
+        let operands = |task: &Task| size_of_val(&task.operands[..]);
+        self.iter().map(|task| closure(task) + operands(task)).sum::<usize>()
+            + size_of_val(&self.staging[..])
+    }
+
+    /// Points the tasks at their memory. `scratch` holds [`Resized::scratch_bytes`].
+    #[inline]
+    pub fn bind(
+        &mut self,
+        resized: &Resized,
+        inputs: impl Iterator<Item = Address>,
+        outputs: impl Iterator<Item = Address>,
+        scratch: Address,
+    ) -> Result {
+        let main = &mut self.main;
+        main.unseal();
+        inputs.for_each(|input| main.operands.push(input));
+        let count = main.operands.len();
+        outputs.for_each(|output| main.operands.push(output));
+        self.elided = resized.is_plain_copy && main.operands.first() == main.operands.get(count);
+        if self.elided {
+            main.operands.clear();
+            return main.seal(0);
+        }
+        for (staged, copy) in resized.staged.iter().zip(&mut self.staging) {
+            let target = scratch.part(staged.offset, staged.bytes);
+            let source = std::mem::replace(&mut main.operands[staged.input], target);
+            copy.unseal();
+            copy.operands.extend([source, target]);
+            copy.seal(1)?;
+        }
+        if let (inputs, [output, ..]) = main.operands.split_at_mut(count) {
+            for (index, input) in inputs.iter_mut().enumerate() {
+                if input == output && resized.may_overwrite(index) {
+                    *input = OVERWRITTEN;
+                }
+            }
+        }
+        if let Some(bytes) = resized.workspace {
+            main.operands.push(scratch.part(0, bytes));
+        }
+        main.seal(count)
+    }
+
+    /// Runs the tasks.
+    #[inline(always)]
+    pub fn run(&self, memory: &mut Memory, context: &Context<'_>) -> Result {
+        // SAFETY: `memory` is borrowed exclusively.
+        unsafe { self.run_shared(memory, context) }
+    }
+
+    /// # Safety
+    /// As for [`Task::run`].
+    #[inline(always)]
+    unsafe fn run_shared(&self, memory: &Memory, context: &Context<'_>) -> Result {
+        for copy in &self.staging {
+            // SAFETY: the caller's promise covers every task.
+            unsafe { copy.run(memory, context) }?;
+        }
+        // SAFETY: as above.
+        unsafe { self.main.run(memory, context) }
+    }
+}
+
+/// Branches that run side by side, one a stream. Each waits for the event that opens the fork,
+/// and whatever follows waits for the event that ends each branch.
+#[derive(Clone)]
+pub struct Fork {
+    branches: Vec<Vec<Tasks>>,
+}
+
+impl Fork {
+    /// Fails if one branch writes memory that another uses.
+    pub fn new(branches: Vec<Vec<Tasks>>) -> Result<Self> {
+        let mut uses = Vec::new();
+        for (branch, kernels) in branches.iter().enumerate() {
+            for task in kernels.iter().flat_map(Tasks::iter) {
+                uses.extend(task.reads().iter().map(|&address| (address, branch, false)));
+                uses.extend(task.writes().iter().map(|&address| (address, branch, true)));
+            }
+        }
+        uses.retain(|(address, ..)| address.bytes > 0);
+        uses.sort_unstable_by_key(|&(at, branch, writes)| {
+            (at.slot, at.offset, at.bytes, branch, writes)
+        });
+        uses.dedup();
+        for (index, (address, branch, writes)) in uses.iter().enumerate() {
+            let later = uses[index + 1..].iter();
+            for (_, other, other_writes) in later.take_while(|(at, ..)| at.overlaps(address)) {
+                let safe = other == branch || !(*writes || *other_writes);
+                ensure!(safe, Invalid, "streams {branch} and {other} would race on {address:?}");
+            }
+        }
+        Ok(Self { branches })
+    }
+
+    /// Runs every branch, calling `between` before each kernel. A failure comes with the
+    /// position of its kernel among all of the fork's.
+    pub fn run(
+        &self,
+        memory: &mut Memory,
+        context: &Context<'_>,
+        between: impl Fn() -> Result + Sync,
+    ) -> Result<(), (usize, Error)> {
+        let (memory, failure) = (&*memory, Mutex::new(None));
+        context.stream.split(self.branches.len(), &|branch, _| {
+            let first: usize = self.branches[..branch].iter().map(Vec::len).sum();
+            for (position, tasks) in (first..).zip(&self.branches[branch]) {
+                // SAFETY: `memory` is borrowed exclusively, a stream runs each block once, and
+                // `new` has checked that no branch writes what another uses.
+                let launch = || unsafe { tasks.run_shared(memory, context) };
+                if let Err(error) = between().and_then(|()| catch_panic(launch)) {
+                    let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
+                    failure.get_or_insert((position, error));
+                    return;
+                }
+            }
+        });
+        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+    }
+}
+
+/// A position in a session's random sequence. Generators are pure functions of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Draw {
+    /// The session's seed.
+    pub seed: u64,
+    /// Steps completed before this one.
+    pub step: u64,
+    /// Loop iterations begun in this step.
+    pub turn: u64,
+}
+
+/// What all tasks of a launch share.
+pub struct Context<'a> {
+    /// The stream that runs their blocks.
+    pub stream: &'a dyn Stream,
+    /// Where random operators draw from.
+    pub draw: Draw,
+}
+
+/// The operands of a running task. Asking for one that it does not have panics.
+pub struct Io<'a> {
+    reads: &'a [Address],
+    /// Those not yet handed out.
+    writes: &'a [Address],
+    memory: &'a Memory,
+    context: &'a Context<'a>,
+}
+
+impl<'a> Io<'a> {
+    /// Input `index`, from its first element to its last.
+    #[inline(always)]
+    pub fn input<T: Pod>(&self, index: usize) -> &'a [T] {
+        let bytes = self.memory.readable(&self.reads[index]).expect("an input is out of range");
+        // SAFETY: the range is in a live window, `seal` has checked that this task does not write
+        // it, and the caller of `Task::run` promises that nothing else does.
+        bytemuck::cast_slice(unsafe { &*bytes })
+    }
+
+    /// Input `index`, or `None` if it lies in the first output, to be overwritten in place.
+    #[inline(always)]
+    pub fn source<T: Pod>(&self, index: usize) -> Option<&'a [T]> {
+        (self.reads[index].slot != OVERWRITTEN.slot).then(|| self.input(index))
+    }
+
+    /// The next output, starting with the first. Its old contents are arbitrary.
+    #[inline(always)]
+    pub fn output<T: Pod>(&mut self) -> &'a mut [T] {
+        let address = self.writes.split_off_first().expect("the task has no more outputs");
+        self.exclusive(address)
+    }
+
+    /// The workspace that the kernel asked for, once. Its old contents are arbitrary.
+    #[inline(always)]
+    pub fn workspace<T: Pod>(&mut self) -> &'a mut [T] {
+        let address = self.writes.split_off_last().expect("the task has no workspace");
+        self.exclusive(address)
+    }
+
+    /// `address` must just have been removed from `writes`.
+    #[inline(always)]
+    fn exclusive<T: Pod>(&mut self, address: &Address) -> &'a mut [T] {
+        let bytes = self.memory.writable(address).expect("an output is out of range");
+        // SAFETY: the range is in a live, writable window and is handed out once. `seal` has
+        // checked it against the task's other operands, and the caller of `Task::run` promises
+        // that nothing else uses it.
+        bytemuck::cast_slice_mut(unsafe { &mut *bytes })
+    }
+
+    /// The stream that the task runs on, for splitting it into blocks.
+    #[inline]
+    pub fn stream(&self) -> &'a dyn Stream {
+        self.context.stream
+    }
+
+    /// Where a random operator draws from.
+    pub fn draw(&self) -> Draw {
+        self.context.draw
+    }
+}

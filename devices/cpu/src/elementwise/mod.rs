@@ -1,0 +1,44 @@
+//! Elementwise kernels: chains of vector routines for `f32`, and scalar loops for other types.
+
+pub(crate) mod chain;
+pub(crate) mod program;
+mod routines;
+pub(crate) mod scalar;
+mod typed;
+
+use stepwell_components::op::TensorInfo;
+use stepwell_components::{DType, Dims, elements};
+use stepwell_graph::Backend;
+use stepwell_graph::ops::{Binary, Cast, Chain, Compare, Link, Term, Unary, Where};
+
+use crate::InstructionSet;
+use crate::nest::in_order;
+
+pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
+    let (a, b) = (Term::Input(0), Term::Input(1));
+    backend
+        .add_kernel(move |op: &Chain, _| Ok(chain::kernel(isa, op)))
+        .add_kernel(move |&op: &Unary, request| match request.dtypes[0] {
+            DType::F32 => Ok(chain::kernel(isa, &Chain(vec![Link::Unary(op, a)]))),
+            dtype => Ok(typed::unary(op, dtype)),
+        })
+        .add_kernel(move |&op: &Binary, request| match request.dtypes[0] {
+            DType::F32 => Ok(chain::kernel(isa, &Chain(vec![Link::Binary(op, a, b)]))),
+            dtype => Ok(typed::binary(op, dtype)),
+        })
+        .add_kernel(|&op: &Compare, request| Ok(typed::compare(op, request.dtypes[0])))
+        .add_kernel(|_: &Where, request| Ok(typed::select(request.dtypes[1])))
+        .add_kernel(|&Cast(to): &Cast, request| Ok(typed::cast(request.dtypes[0], to)));
+}
+
+/// The order in which to lay out a result of `shape`: that of its first full-size input, so that
+/// a channels-last tensor stays so and can be overwritten in place.
+fn result_order(shape: &[usize], inputs: &[TensorInfo<'_>]) -> Dims {
+    let is_full = |input: &&TensorInfo<'_>| {
+        input.shape == shape && input.layout.extent(shape) >= elements(shape)
+    };
+    inputs
+        .iter()
+        .find(is_full)
+        .map_or_else(|| in_order(shape.len()), |input| input.layout.order(shape))
+}

@@ -1,0 +1,178 @@
+//! Runs a chain one tile at a time, with its middle values on the stack.
+#![expect(unsafe_code, reason = "checks the bounds once, then calls routines on raw pointers")]
+
+use std::mem::MaybeUninit;
+
+use stepwell_graph::ops::{Chain, Link, Term};
+
+use super::routines::{self, Patch, Plane, Routine};
+use crate::InstructionSet;
+use crate::matrix::Matrix;
+
+/// The floats in a tile. A few tiles and their operands stay in the first-level cache.
+const TILE: usize = 1024;
+
+/// Each link that leaves one more value alive needs another to consume it.
+const REGISTERS: usize = Chain::MAX_LINKS / 2;
+
+#[repr(align(64))]
+struct Registers([[MaybeUninit<f32>; TILE]; REGISTERS]);
+
+/// An input of a chain, over the rectangle that it is applied to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Operand<'a> {
+    /// From the rectangle's first element on. `None` stands for what the result holds now.
+    pub data: Option<&'a [f32]>,
+    /// The distance between two rows.
+    pub stride: usize,
+    /// Whether each row is one value repeated.
+    pub repeats: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Input(usize),
+    Register(usize),
+}
+
+#[derive(Clone, Copy)]
+struct Step {
+    routine: Routine,
+    link: Link,
+    sources: [Source; 2],
+    register: usize,
+}
+
+/// A chain, ready to run.
+pub(crate) struct Program {
+    isa: InstructionSet,
+    steps: Vec<Step>,
+    cycles: usize,
+}
+
+impl Program {
+    pub(crate) fn new(isa: InstructionSet, Chain(links): &Chain) -> Self {
+        let (mut steps, mut cycles) = (Vec::<Step>::new(), 0);
+        for (position, &link) in links.iter().enumerate() {
+            let source = |term| match term {
+                Term::Input(input) => Source::Input(input),
+                Term::Result(earlier) => Source::Register(steps[earlier].register),
+            };
+            let is_read_later = |earlier| {
+                links[position + 1..]
+                    .iter()
+                    .any(|link| link.terms().contains(&Term::Result(earlier)))
+            };
+            let is_free = |&register: &usize| {
+                !(0..position)
+                    .any(|earlier| steps[earlier].register == register && is_read_later(earlier))
+            };
+            let register = (0..)
+                .find(is_free)
+                .filter(|&free| free < REGISTERS)
+                .expect("a chain fits the registers");
+            let (routine, cost) = routines::select(&link);
+            steps.push(Step { routine, link, sources: link.terms().map(source), register });
+            cycles += cost;
+        }
+        Self { isa, steps, cycles }
+    }
+
+    /// The estimated time for `count` elements.
+    #[inline]
+    pub(crate) fn nanos(&self, count: usize) -> usize {
+        count / 64 * (self.cycles + 3)
+    }
+
+    /// The program's only step, if it reads inputs 0 and then 0 or 1.
+    pub(super) fn as_single(&self) -> Option<Single> {
+        match self.steps[..] {
+            [
+                Step {
+                    routine,
+                    link,
+                    sources: [Source::Input(0), Source::Input(second @ 0..=1)],
+                    ..
+                },
+            ] => Some(Single { isa: self.isa, routine, link, second }),
+            _ => None,
+        }
+    }
+
+    /// Fills `result`. Panics if an operand is too short.
+    pub(crate) fn apply(&self, result: &mut Matrix<'_>, operands: &[Operand<'_>]) {
+        let (rows, columns, stride, first) =
+            (result.rows(), result.columns(), result.stride(), result.as_mut_ptr());
+        if rows == 0 || columns == 0 {
+            return;
+        }
+        for operand in operands {
+            let reach = (rows - 1)
+                .saturating_mul(operand.stride)
+                .saturating_add(if operand.repeats { 1 } else { columns });
+            assert!(operand.data.is_none_or(|data| reach <= data.len()), "an operand is too short");
+        }
+        let mut registers = Registers([[MaybeUninit::uninit(); TILE]; REGISTERS]);
+        let registers = registers.0.as_mut_ptr();
+        let register = |index: usize| registers.wrapping_add(index).cast::<f32>();
+        let width = if self.steps.len() == 1 { columns } else { columns.min(TILE) };
+        let height = if self.steps.len() == 1 { rows } else { TILE / width };
+        for (top, left) in (0..rows)
+            .step_by(height)
+            .flat_map(|top| (0..columns).step_by(width).map(move |left| (top, left)))
+        {
+            let corner = first.wrapping_add(top * stride + left);
+            let plane = |source| match source {
+                Source::Register(index) => {
+                    Plane { first: register(index), stride: width, repeats: false }
+                }
+                Source::Input(index) => match operands[index] {
+                    Operand { data: None, .. } => Plane { first: corner, stride, repeats: false },
+                    Operand { data: Some(data), stride, repeats } => {
+                        let offset = top * stride + if repeats { 0 } else { left };
+                        Plane { first: data.as_ptr().wrapping_add(offset), stride, repeats }
+                    }
+                },
+            };
+            let (rows, columns) = (height.min(rows - top), width.min(columns - left));
+            for (position, step) in self.steps.iter().enumerate() {
+                let is_last = position + 1 == self.steps.len();
+                let (result, stride) =
+                    if is_last { (corner, stride) } else { (register(step.register), width) };
+                let patch =
+                    Patch { rows, columns, result, stride, operands: step.sources.map(plane) };
+                // SAFETY: the tile is inside `result`, and inside each operand by the check above.
+                // It fits a register, which an earlier step has filled before any reads it.
+                unsafe { (step.routine)(self.isa, &step.link, &patch) };
+            }
+        }
+    }
+}
+
+/// A program of one step, for operands that are flat. It is small enough to copy into a task,
+/// so that launching a tiny kernel follows no pointer.
+#[derive(Clone, Copy)]
+pub(super) struct Single {
+    isa: InstructionSet,
+    routine: Routine,
+    link: Link,
+    /// The input that is the second operand.
+    pub second: usize,
+}
+
+impl Single {
+    /// Each operand is as long as `result`, or one value, or `None` for what `result` holds now.
+    #[inline(always)]
+    pub(super) fn apply(&self, result: &mut [f32], a: Option<&[f32]>, b: Option<&[f32]>) {
+        let (columns, result) = (result.len(), result.as_mut_ptr());
+        let plane = |operand: Option<&[f32]>| {
+            let (first, length) =
+                operand.map_or((result.cast_const(), columns), |data| (data.as_ptr(), data.len()));
+            assert!(length == columns || length == 1);
+            Plane { first, stride: 0, repeats: length != columns }
+        };
+        let patch = Patch { rows: 1, columns, result, stride: 0, operands: [plane(a), plane(b)] };
+        // SAFETY: each operand is the result, or a slice of the length that its plane needs.
+        unsafe { (self.routine)(self.isa, &self.link, &patch) };
+    }
+}

@@ -1,0 +1,146 @@
+//! Elementwise kernels on any type.
+//!
+//! Each operator is one loop over contiguous slices. An operand that is broadcast or strided is
+//! first gathered into a tile on the stack, so no loop is compiled once for each layout.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use num_traits::AsPrimitive;
+use smallvec::SmallVec;
+use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::{DType, Dims, Layout, Result, elements, ensure, with_element};
+use stepwell_graph::ops::rules::broadcast_strides;
+use stepwell_graph::ops::{Binary, Compare, Unary};
+
+use super::result_order;
+use super::scalar::Number;
+use crate::copy::with_size;
+use crate::nest::Nest;
+
+const TILE: usize = 256;
+
+/// Computes a run of results from runs of operands. Returns false on a division by zero.
+type Loop = Arc<dyn Fn(&mut [u8], [&[u8]; 3]) -> bool + Send + Sync>;
+
+fn kernel(run: Loop) -> KernelMod {
+    KernelMod::from_fn(move |resize| plan(resize, Arc::clone(&run)))
+}
+
+fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
+    let (shape, size) = (resize.output(0).shape, resize.output(0).dtype.size());
+    let order = result_order(shape, resize.inputs());
+    resize.set_layout(0, Layout::packed(shape, &order));
+    let (mut strides, mut sizes) = (SmallVec::<[Dims; 3]>::new(), SmallVec::<[usize; 3]>::new());
+    for index in 0..resize.inputs().len() {
+        let input = resize.accept(index);
+        strides.push(broadcast_strides(input.shape, &input.strides(), shape.len()));
+        sizes.push(input.dtype.size());
+    }
+    let nest = Nest::new(shape, &order, &strides);
+    let blocks = resize.split(elements(shape) / 4, elements(shape) / TILE);
+
+    resize.launch(move |io| {
+        let inputs: SmallVec<[&[u8]; 3]> = (0..sizes.len()).map(|index| io.input(index)).collect();
+        let divided_by_zero = AtomicBool::new(false);
+        io.stream().for_each_run(blocks, io.output::<u8>(), TILE * size, |first_tile, output| {
+            let (start, end) = (first_tile * TILE, first_tile * TILE + output.len() / size);
+            let mut tiles = [[0u64; TILE]; 3];
+            let mut run_line = |first: usize, count: usize| {
+                let mut operands: [&[u8]; 3] = [&[]; 3];
+                for (index, (operand, tile)) in operands.iter_mut().zip(&mut tiles).take(sizes.len()).enumerate() {
+                    let (offset, stride) = (nest.offset(index, first), nest.column_stride(index));
+                    *operand = with_size!(sizes[index], T => {
+                        cast_slice(gather::<T>(cast_slice(inputs[index]), offset, stride, &mut cast_slice_mut(tile)[..count]))
+                    });
+                }
+                if !run(&mut output[(first - start) * size..][..count * size], operands) {
+                    divided_by_zero.store(true, Ordering::Relaxed);
+                }
+            };
+            nest.for_each_patch(start..end, |first, rows, columns| {
+                for row in (first..first + rows * columns).step_by(columns) {
+                    (0..columns).step_by(TILE).for_each(|left| run_line(row + left, TILE.min(columns - left)));
+                }
+            });
+        });
+        ensure!(!divided_by_zero.into_inner(), Invalid, "an integer is divided by zero");
+        Ok(())
+    })
+}
+
+/// As many elements as `tile` holds, in place if they are contiguous.
+fn gather<'a, T: Copy>(data: &'a [T], offset: usize, stride: usize, tile: &'a mut [T]) -> &'a [T] {
+    match stride {
+        0 => tile.fill(data[offset]),
+        1 => return &data[offset..][..tile.len()],
+        _ => tile
+            .iter_mut()
+            .zip(data[offset..].iter().step_by(stride))
+            .for_each(|(to, &from)| *to = from),
+    }
+    tile
+}
+
+fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> KernelMod {
+    kernel(Arc::new(move |output: &mut [u8], [a, ..]: [&[u8]; 3]| {
+        cast_slice_mut(output)
+            .iter_mut()
+            .zip(cast_slice(a))
+            .for_each(|(result, &a)| *result = function(a));
+        true
+    }))
+}
+
+fn zip<A: Pod, R: Pod>(
+    function: impl Fn(A, A) -> Option<R> + Copy + Send + Sync + 'static,
+) -> KernelMod {
+    kernel(Arc::new(move |output: &mut [u8], [a, b, _]: [&[u8]; 3]| {
+        let mut results =
+            cast_slice_mut(output).iter_mut().zip(cast_slice(a).iter().zip(cast_slice(b)));
+        results.all(|(result, (&a, &b))| function(a, b).map(|value| *result = value).is_some())
+    }))
+}
+
+pub(super) fn unary(op: Unary, dtype: DType) -> KernelMod {
+    with_element!(dtype, T => map(move |x| T::unary(op, x)))
+}
+
+pub(super) fn binary(op: Binary, dtype: DType) -> KernelMod {
+    // The cheap operators get loops of their own, which the compiler vectorises.
+    with_element!(dtype, T => match op {
+        Binary::Add => zip(|a, b| T::binary(Binary::Add, a, b)),
+        Binary::Sub => zip(|a, b| T::binary(Binary::Sub, a, b)),
+        Binary::Mul => zip(|a, b| T::binary(Binary::Mul, a, b)),
+        Binary::Max => zip(|a, b| T::binary(Binary::Max, a, b)),
+        Binary::Min => zip(|a, b| T::binary(Binary::Min, a, b)),
+        _ => zip(move |a, b| T::binary(op, a, b)),
+    })
+}
+
+pub(super) fn compare(op: Compare, dtype: DType) -> KernelMod {
+    with_element!(dtype, T => match op {
+        Compare::Equal => zip(|a: T, b: T| Some(u8::from(a == b))),
+        Compare::NotEqual => zip(|a: T, b: T| Some(u8::from(a != b))),
+        Compare::Less => zip(|a: T, b: T| Some(u8::from(a < b))),
+        Compare::LessOrEqual => zip(|a: T, b: T| Some(u8::from(a <= b))),
+    })
+}
+
+pub(super) fn select(dtype: DType) -> KernelMod {
+    with_size!(dtype.size(), T => kernel(Arc::new(|output: &mut [u8], [flags, a, b]: [&[u8]; 3]| {
+        let choices = cast_slice::<u8, T>(a).iter().zip(cast_slice::<u8, T>(b));
+        for ((result, &flag), (&a, &b)) in cast_slice_mut(output).iter_mut().zip(flags).zip(choices) {
+            *result = if flag != 0 { a } else { b };
+        }
+        true
+    })))
+}
+
+pub(super) fn cast(from: DType, to: DType) -> KernelMod {
+    with_element!(from, A => match to {
+        DType::Bool => map(|a: A| u8::from(a != <A as Number>::ZERO)),
+        _ => with_element!(to, R => map(<A as AsPrimitive<R>>::as_)),
+    })
+}

@@ -1,0 +1,312 @@
+//! Attention, one head at a time, so that the scores never leave the cache.
+//!
+//! Many queries pack the keys and values and use the matrix product. A few, as in decoding, read
+//! them where they lie, since packing would copy the whole cache for each token.
+#![expect(unsafe_code, reason = "threads write the interleaved heads of one result")]
+
+use stepwell_components::device::SerialStream;
+use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::{Dims, Layout, Result, dense_strides, elements};
+use stepwell_graph::KernelRequest;
+use stepwell_graph::ops::Attention;
+use stepwell_graph::ops::rules::broadcast_strides;
+
+use super::lanes::softmax;
+use super::matmul::with_contiguous_rows;
+use crate::InstructionSet;
+use crate::head::{Tail, require_f32};
+use crate::matrix::{Matrix, share};
+use crate::nest::{Nest, in_order};
+use crate::product::{Axis, Packing, Product, Start};
+use crate::simd::{
+    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, read, splat, write,
+};
+
+/// With more queries than this, packing pays.
+const FEW_QUERIES: usize = 3;
+
+/// The queries whose scores are held at once.
+const BAND: usize = 48;
+
+pub(super) fn kernel(
+    isa: InstructionSet,
+    &op: &Attention,
+    request: &KernelRequest<'_>,
+) -> Result<KernelMod> {
+    require_f32(request)?;
+    Ok(KernelMod::from_fn(move |resize| plan(isa, resize, op)))
+}
+
+/// One operand as a matrix for each head.
+struct Heads {
+    /// From the number of a head of the result to that of the operand's own matrix.
+    numbers: Nest,
+    /// From that number to the matrix's first element.
+    offsets: Nest,
+    /// The distance between two rows and between two columns. It is 0 where there is only one.
+    strides: [usize; 2],
+}
+
+impl Heads {
+    /// `data` has these strides, and is read as `seen`, which has the same matrices.
+    fn new(batch: &[usize], seen: &[usize], data: &[usize], strides: &[usize]) -> Self {
+        let (own, outer) = (&seen[..seen.len().saturating_sub(2)], data.len().saturating_sub(2));
+        let numbers = broadcast_strides(own, &dense_strides(own), batch.len());
+        let matrix = broadcast_strides(&data[outer..], &strides[outer..], 2);
+        Self {
+            numbers: Nest::new(batch, &in_order(batch.len()), &[numbers]),
+            offsets: Nest::new(data, &in_order(outer), &[Dims::from_slice(strides)]),
+            strides: [matrix[0], matrix[1]],
+        }
+    }
+
+    /// Input `index`, read as if it had the shape of the input after it.
+    fn regrouped(resize: &mut Resize<'_>, batch: &[usize], index: usize) -> Self {
+        let (data, seen) = (resize.input(index), resize.input(index + 1).shape);
+        if data.shape.ends_with(&seen[seen.len() - 2..]) {
+            return Self::new(batch, seen, data.shape, &resize.accept(index).strides());
+        }
+        Self::new(batch, seen, seen, &dense_strides(seen))
+    }
+
+    fn matrix<'a>(&self, data: &'a [f32], head: usize) -> &'a [f32] {
+        if data.is_empty() {
+            data
+        } else {
+            &data[self.offsets.offset(0, self.numbers.offset(0, head))..]
+        }
+    }
+}
+
+/// The sizes and strides of one head.
+#[derive(Clone, Copy)]
+struct Sizes {
+    op: Attention,
+    queries: usize,
+    keys: usize,
+    depth: usize,
+    query_stride: usize,
+    key_stride: usize,
+    value_stride: usize,
+    mask_strides: [usize; 2],
+}
+
+/// The operands of one head.
+struct Head<'a> {
+    query: &'a [f32],
+    key: &'a [f32],
+    value: &'a [f32],
+    mask: Option<&'a [f32]>,
+}
+
+/// The two products, each for a whole band of queries and for the last.
+struct Packed {
+    scores: [Product; 2],
+    mix: [Product; 2],
+}
+
+fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
+    let shape = resize.output(0).shape;
+    if shape.contains(&0) {
+        return Ok(());
+    }
+    let (batch, &[queries, width]) =
+        shape.split_last_chunk().expect("the shape rule gives matrices");
+    let query = with_contiguous_rows(resize, 0);
+    let (keys, depth) = (
+        op.scores(resize.inputs())?.last().copied().unwrap_or(0),
+        query.shape[query.shape.len() - 1],
+    );
+    let query = Heads::new(batch, query.shape, query.shape, &query.strides());
+    let (key, value) = (Heads::regrouped(resize, batch, 1), Heads::regrouped(resize, batch, 3));
+    let mask = (resize.inputs().len() > 5).then(|| with_contiguous_rows(resize, 5));
+    let mask = mask.map(|mask| Heads::new(batch, mask.shape, mask.shape, &mask.strides()));
+
+    let [depth_stride, key_stride] =
+        if op.transpose_key { [key.strides[1], key.strides[0]] } else { key.strides };
+    let ([query_stride, _], [value_stride, width_stride]) = (query.strides, value.strides);
+    let mask_strides = mask.as_ref().map_or([0; 2], |mask| mask.strides);
+    let sizes =
+        Sizes { op, queries, keys, depth, query_stride, key_stride, value_stride, mask_strides };
+
+    let in_place = queries <= FEW_QUERIES && depth_stride == 1 && width_stride == 1;
+    let packed = (!in_place && keys > 0).then(|| {
+        let products = |packing, stride| {
+            [queries.min(BAND), (queries - 1) % BAND + 1]
+                .map(|rows| Product::plain(isa, packing, rows, stride))
+        };
+        let key =
+            Packing::new(isa, Axis::strided(depth, depth_stride), Axis::strided(keys, key_stride));
+        let value = Packing::new(
+            isa,
+            Axis::strided(keys, value_stride),
+            Axis::strided(width, width_stride),
+        );
+        Packed { scores: products(key, query_stride), mix: products(value, keys) }
+    });
+    let scratch = packed.as_ref().map_or(keys, |packed| packed.length() + queries.min(BAND) * keys);
+    let count = elements(batch);
+    let blocks = resize
+        .split((count * queries.max(8)).saturating_mul(keys) / 80 * (depth + width + 32), count);
+    resize.workspace::<f32>(scratch.next_multiple_of(MAX_LANES) * resize.workers(blocks))?;
+
+    // The heads of one query lie side by side, as the projection that usually follows wants.
+    let heads = if batch.len() == 2 { batch[1] } else { 1 };
+    if heads > 1 {
+        resize.set_layout(0, Layout::packed(shape, &[0, 2, 1, 3]));
+    }
+    resize.launch(move |io| {
+        let (output, workspace) = (Matrix::new(io.output(), count / heads * queries, heads * width), io.workspace());
+        let inputs = [0, 1, 3].map(|index| io.input::<f32>(index));
+        let mask = mask.as_ref().map(|mask| (mask, io.input::<f32>(5)));
+        io.stream().for_each_block(blocks, workspace, |block, scratch| {
+            for index in share(count, blocks, block) {
+                let head = &Head {
+                    query: query.matrix(inputs[0], index),
+                    key: key.matrix(inputs[1], index),
+                    value: value.matrix(inputs[2], index),
+                    mask: mask.map(|(mask, data)| mask.matrix(data, index)),
+                };
+                let (top, left) = (index / heads * queries, index % heads * width);
+                // SAFETY: each head is in one block, and has a rectangle of its own.
+                let mut result = unsafe { output.shared_part(top..top + queries, left..left + width) };
+                match &packed {
+                    Some(packed) => packed.attend(isa, &sizes, head, scratch, &mut result),
+                    None => {
+                        let (sizes, scores) = (&sizes, &mut scratch[..keys]);
+                        dispatch!(isa, simd => attend_in_place(simd, sizes, head, scores, &mut result));
+                    }
+                }
+            }
+        });
+        Ok(())
+    })
+}
+
+impl Packed {
+    fn length(&self) -> usize {
+        self.scores[0].packing.length() + self.mix[0].packing.length()
+    }
+
+    fn attend(
+        &self,
+        isa: InstructionSet,
+        sizes: &Sizes,
+        head: &Head<'_>,
+        scratch: &mut [f32],
+        result: &mut Matrix<'_>,
+    ) {
+        let (key, rest) = scratch.split_at_mut(self.scores[0].packing.length());
+        let (value, scores) = rest.split_at_mut(self.mix[0].packing.length());
+        self.scores[0].packing.pack(head.key, key);
+        self.mix[0].packing.pack(head.value, value);
+        let plain = (&Tail::default(), (0, 0));
+        for top in (0..sizes.queries).step_by(BAND) {
+            let (rows, is_last) =
+                (BAND.min(sizes.queries - top), usize::from(top + BAND >= sizes.queries));
+            let query = head.query.get(top * sizes.query_stride..).unwrap_or_default();
+            self.scores[is_last].run(
+                &SerialStream,
+                (query, key, Start::Zero),
+                Matrix::new(scores, rows, sizes.keys),
+                plain,
+            );
+            let lanes = scores.chunks_exact_mut(sizes.keys);
+            dispatch!(isa, simd => {
+                for (row, lane) in (top..top + rows).zip(lanes) {
+                    weigh(simd, sizes, head, row, lane);
+                }
+            });
+            let part = result.part(top..top + rows, 0..result.columns());
+            self.mix[is_last].run(&SerialStream, (scores, value, Start::Zero), part, plain);
+        }
+    }
+}
+
+/// Turns the scores of query number `row` into weights.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &mut [f32]) {
+    let [down, across] = sizes.mask_strides;
+    let mask = head.mask.map_or(&[0.0][..], |mask| &mask[row * down..]);
+    for_each_vector!(S, scores.len(), |at, count| {
+        let added = if across == 0 { splat(simd, mask[0]) } else { read(simd, mask, at, count) };
+        write(
+            simd,
+            read(simd, scores, at, count).mul_add(sizes.op.scale, added),
+            scores,
+            at,
+            count,
+        );
+    });
+    if !softmax(simd, scores) && sizes.op.zero_nan {
+        scores.fill(0.0);
+    }
+}
+
+#[inline(always)]
+fn attend_in_place<S: Simd>(
+    simd: S,
+    sizes: &Sizes,
+    head: &Head<'_>,
+    scores: &mut [f32],
+    result: &mut Matrix<'_>,
+) {
+    let lanes = Floats::<S>::LEN;
+    for row in 0..sizes.queries {
+        let output = result.row(row);
+        if scores.is_empty() {
+            output.fill(0.0);
+            continue;
+        }
+        let query = &head.query[row * sizes.query_stride..][..sizes.depth];
+        for (index, score) in scores.iter_mut().enumerate() {
+            let (key, mut sum) =
+                (&head.key[index * sizes.key_stride..][..query.len()], splat(simd, 0.0));
+            for_each_vector!(S, query.len(), |at, count| {
+                sum = read(simd, query, at, count).mul_add(read(simd, key, at, count), sum);
+            });
+            *score = sum.reduce_sum();
+        }
+        weigh(simd, sizes, head, row, scores);
+        let whole = output.len() - output.len() % (4 * lanes);
+        for first in (0..whole).step_by(4 * lanes) {
+            mix::<S, 4>(
+                simd,
+                scores,
+                (&head.value[first..], sizes.value_stride),
+                &mut output[first..],
+                lanes,
+            );
+        }
+        for_each_vector!(S, output.len() - whole, |at, count| {
+            mix::<S, 1>(
+                simd,
+                scores,
+                (&head.value[whole + at..], sizes.value_stride),
+                &mut output[whole + at..],
+                count,
+            );
+        });
+    }
+}
+
+/// Sums the first `VECTORS` vectors, of `count` lanes, of the rows of `values` by their weights.
+#[inline(always)]
+fn mix<S: Simd, const VECTORS: usize>(
+    simd: S,
+    weights: &[f32],
+    (values, stride): (&[f32], usize),
+    output: &mut [f32],
+    count: usize,
+) {
+    let (lanes, mut sums) = (Floats::<S>::LEN, [splat(simd, 0.0); VECTORS]);
+    for (index, &weight) in weights.iter().enumerate() {
+        let row = &values[index * stride..][..(VECTORS - 1) * lanes + count];
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            *sum = read(simd, row, vector * lanes, count).mul_add(weight, *sum);
+        }
+    }
+    for (vector, sum) in sums.into_iter().enumerate() {
+        write(simd, sum, output, vector * lanes, count);
+    }
+}

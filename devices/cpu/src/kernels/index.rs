@@ -1,0 +1,159 @@
+//! Kernels that pick elements by index.
+
+use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::task::Io;
+use stepwell_components::{DType, Dims, Result, dense_strides, elements, error};
+use stepwell_graph::ops::{Gather, GatherElements, GatherNd, ScatterNd, rules};
+use stepwell_graph::{Backend, KernelRequest};
+
+use super::view::show;
+use crate::nest::{Nest, in_order};
+
+pub(super) fn register(backend: &mut Backend) {
+    backend
+        .add_kernel(gather_kernel)
+        .add_kernel(|&GatherElements(axis): &GatherElements, _| {
+            Ok(KernelMod::from_fn(move |resize| gather_elements(resize, axis)))
+        })
+        .add_kernel(|&op: &GatherNd, _| {
+            Ok(KernelMod::from_fn(move |resize| gather_nd(resize, op.batch_axes)))
+        })
+        .add_kernel(|_: &ScatterNd, _| Ok(KernelMod::from_fn(scatter_nd)));
+}
+
+/// Input 1 of a task, which holds indices of either width.
+#[derive(Clone, Copy)]
+enum Indices<'a> {
+    Narrow(&'a [i32]),
+    Wide(&'a [i64]),
+}
+
+impl<'a> Indices<'a> {
+    fn of(io: &Io<'a>, dtype: DType) -> Self {
+        if dtype == DType::I32 { Self::Narrow(io.input(1)) } else { Self::Wide(io.input(1)) }
+    }
+
+    /// Index number `at`, as a position on an axis of `size`.
+    #[inline]
+    fn position(self, at: usize, size: usize) -> Result<usize> {
+        match self {
+            Self::Narrow(indices) => position(indices[at].into(), size),
+            Self::Wide(indices) => position(indices[at], size),
+        }
+    }
+
+    /// The row-major number of the slice whose coordinates are tuple number `at`.
+    fn slice_number(self, at: usize, sizes: &[usize]) -> Result<usize> {
+        let mut coordinates = (at * sizes.len()..).zip(sizes);
+        coordinates.try_fold(0, |number, (at, &size)| Ok(number * size + self.position(at, size)?))
+    }
+}
+
+#[inline]
+fn position(index: i64, size: usize) -> Result<usize> {
+    rules::position(index, size)
+        .ok_or_else(|| error!(Invalid, "index {index} is out of range for an axis of size {size}"))
+}
+
+/// Fills `output` with slices of `length` bytes, where `pick` gives each one's number in `data`.
+#[inline]
+fn take_slices(
+    data: &[u8],
+    output: &mut [u8],
+    length: usize,
+    pick: impl Fn(usize) -> Result<usize>,
+) -> Result {
+    #[inline(always)]
+    fn take(
+        data: &[u8],
+        output: &mut [u8],
+        length: usize,
+        pick: impl Fn(usize) -> Result<usize>,
+    ) -> Result {
+        for (at, slice) in output.chunks_exact_mut(length).enumerate() {
+            slice.copy_from_slice(&data[pick(at)? * length..][..length]);
+        }
+        Ok(())
+    }
+    // With a constant length, each copy is one move instead of a call.
+    match length {
+        1 => take(data, output, 1, pick),
+        4 => take(data, output, 4, pick),
+        8 => take(data, output, 8, pick),
+        _ => take(data, output, length, pick),
+    }
+}
+
+fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<KernelMod> {
+    let single = request.constants[1].filter(|indices| elements(indices.shape()) == 1);
+    let single = single.map(|indices| indices.integers()).transpose()?.map(|indices| indices[0]);
+    Ok(KernelMod::from_fn(move |resize| {
+        let (data, indices) = (resize.input(0), resize.input(1));
+        let axis = rules::axis(axis, data.shape.len())?;
+        let size = data.shape[axis];
+        if let Some(index) = single {
+            let mut strides = data.strides();
+            let offset = position(index, size)? * strides.remove(axis);
+            strides.insert_many(axis, indices.shape.iter().map(|_| 0));
+            return show(resize, &strides, offset);
+        }
+        let (count, dtype) = (elements(indices.shape), indices.dtype);
+        let length = elements(&data.shape[axis + 1..]) * data.dtype.size();
+        resize.launch(move |io| {
+            let (data, indices) = (io.input::<u8>(0), Indices::of(io, dtype));
+            for (outer, output) in io.output::<u8>().chunks_exact_mut(count * length).enumerate() {
+                take_slices(&data[outer * size * length..], output, length, |at| {
+                    indices.position(at, size)
+                })?;
+            }
+            Ok(())
+        })
+    }))
+}
+
+fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {
+    let (data, indices) = (resize.input(0), resize.input(1));
+    let axis = rules::axis(axis, data.shape.len())?;
+    let mut strides = dense_strides(data.shape);
+    let (size, stride) = (data.shape[axis], std::mem::take(&mut strides[axis]));
+    let others = Nest::new(indices.shape, &in_order(strides.len()), &[strides]);
+    let (length, dtype) = (data.dtype.size(), indices.dtype);
+    resize.launch(move |io| {
+        let indices = Indices::of(io, dtype);
+        let pick = |at| Ok(others.offset(0, at) + indices.position(at, size)? * stride);
+        take_slices(io.input(0), io.output(), length, pick)
+    })
+}
+
+/// The sizes of the axes that a tuple of input 1 addresses, and the bytes of the slice it picks.
+fn addressed(resize: &Resize<'_>, batch_axes: usize) -> (Dims, usize) {
+    let (data, depth) = (resize.input(0), resize.input(1).shape.last().copied().unwrap_or(0));
+    let (sizes, rest) = data.shape[batch_axes..].split_at(depth);
+    (Dims::from_slice(sizes), elements(rest) * data.dtype.size())
+}
+
+fn gather_nd(resize: &mut Resize<'_>, batch_axes: usize) -> Result {
+    let (indices, (sizes, length)) = (resize.input(1), addressed(resize, batch_axes));
+    let (per_batch, dtype) =
+        (elements(&indices.shape[batch_axes..indices.shape.len() - 1]), indices.dtype);
+    resize.launch(move |io| {
+        let indices = Indices::of(io, dtype);
+        let pick = |at| Ok(at / per_batch * elements(&sizes) + indices.slice_number(at, &sizes)?);
+        take_slices(io.input(0), io.output(), length, pick)
+    })
+}
+
+fn scatter_nd(resize: &mut Resize<'_>) -> Result {
+    let (dtype, (sizes, length)) = (resize.input(1).dtype, addressed(resize, 0));
+    resize.may_overwrite(0);
+    resize.launch(move |io| {
+        let (indices, output) = (Indices::of(io, dtype), io.output::<u8>());
+        if let Some(data) = io.source(0) {
+            output.copy_from_slice(data);
+        }
+        for (at, update) in io.input::<u8>(2).chunks_exact(length).enumerate() {
+            output[indices.slice_number(at, &sizes)? * length..][..length].copy_from_slice(update);
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,145 @@
+//! MatMul.
+#![expect(unsafe_code, reason = "threads write the matrices of one batch")]
+
+use stepwell_components::device::SerialStream;
+use stepwell_components::kernel::Resize;
+use stepwell_components::op::TensorInfo;
+use stepwell_components::{Dims, Layout, Result, elements};
+use stepwell_graph::KernelRequest;
+use stepwell_graph::ops::rules::broadcast_strides;
+
+use crate::InstructionSet;
+use crate::head::{Head, Launch, Plan};
+use crate::matrix::{Matrix, share};
+use crate::nest::{Nest, in_order};
+use crate::product::{Axis, Packing, Product, Run, Start, Weights};
+
+struct MatMulHead {
+    isa: InstructionSet,
+    weights: Weights,
+}
+
+pub(super) fn head(isa: InstructionSet, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
+    let packing = |shape: &[usize]| {
+        let right = Stack::new(&TensorInfo::dense(request.dtypes[1], shape), 1)?;
+        (elements(&right.batch) == 1).then(|| right.packing(isa))
+    };
+    Ok(Box::new(MatMulHead { isa, weights: Weights::new(request, 1, packing)? }))
+}
+
+/// An operand as a stack of matrices.
+struct Stack {
+    batch: Dims,
+    batch_strides: Dims,
+    /// The length and the stride of the rows, then of the columns.
+    axes: [(usize, usize); 2],
+}
+
+impl Stack {
+    /// A vector gets an axis of size 1 at position `missing`.
+    fn new(tensor: &TensorInfo<'_>, missing: usize) -> Option<Self> {
+        let (mut batch, mut batch_strides) = (Dims::from_slice(tensor.shape), tensor.strides());
+        if batch.len() == 1 {
+            batch.insert(missing, 1);
+            batch_strides.insert(missing, 0);
+        }
+        let columns = (batch.pop()?, batch_strides.pop()?);
+        let rows = (batch.pop()?, batch_strides.pop()?);
+        Some(Self { batch, batch_strides, axes: [rows, columns] })
+    }
+
+    fn packing(&self, isa: InstructionSet) -> Packing {
+        let [depth, columns] = self.axes.map(|(length, stride)| Axis::strided(length, stride));
+        Packing::new(isa, depth, columns)
+    }
+
+    fn strides_over(&self, batch: &[usize]) -> Dims {
+        broadcast_strides(&self.batch, &self.batch_strides, batch.len())
+    }
+}
+
+/// Takes input `index` with its last axis contiguous, and returns it as it will then lie.
+pub(super) fn with_contiguous_rows<'a>(resize: &mut Resize<'a>, index: usize) -> TensorInfo<'a> {
+    let input = resize.accept(index);
+    if input.shape.last() == Some(&1) || input.strides().last() == Some(&1) {
+        return *input;
+    }
+    resize.require(index, Layout::DENSE);
+    TensorInfo::dense(input.dtype, input.shape)
+}
+
+impl Head for MatMulHead {
+    fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
+        let (left, right) = (with_contiguous_rows(resize, 0), resize.accept(1));
+        let row_axes = usize::from(right.shape.len() > 1);
+        let (left, right) =
+            Stack::new(&left, 0).zip(Stack::new(right, 1)).expect("the shape rule refuses scalars");
+        let batch = &shape[..left.batch.len().max(right.batch.len())];
+        let (packing, [(rows, row_stride), (depth, _)]) = (right.packing(self.isa), left.axes);
+        let (columns, order, weights) =
+            (packing.columns.length, in_order(shape.len()), self.weights.clone());
+
+        if elements(&right.batch) == 1 {
+            // With one right operand, the whole batch is one product.
+            let sizes: Dims = batch.iter().copied().chain([rows]).collect();
+            let strides = left.strides_over(batch).into_iter().chain([row_stride]).collect();
+            let starts = Nest::new(&sizes, &in_order(sizes.len()), &[strides]);
+            let whole = Run { offset: 0, depth: 0, length: depth };
+            let (product, rows) = (
+                Product::new(self.isa, packing, starts, [whole]).threaded(resize, 1),
+                elements(&sizes),
+            );
+            let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+                let right = weights.get(&packing, io.input(1), &mut &mut *workspace);
+                let result = Matrix::new(output, rows, columns);
+                product.run(io.stream(), (io.input(0), right, Start::Zero), result, (tail, (0, 0)));
+            };
+            return Ok(Plan {
+                order,
+                row_axes,
+                workspace: self.weights.workspace(&packing),
+                run: Box::new(run),
+            });
+        }
+
+        let items = Nest::new(
+            batch,
+            &in_order(batch.len()),
+            &[left.strides_over(batch), right.strides_over(batch)],
+        );
+        let (product, count) =
+            (Product::plain(self.isa, packing, rows, row_stride), elements(batch));
+        let blocks =
+            resize.split((product.nanos() + packing.length() / 4).saturating_mul(count), count);
+        let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+            let (left, right, output) = (
+                io.input::<f32>(0),
+                io.input::<f32>(1),
+                Matrix::new(output, count * rows, columns),
+            );
+            io.stream().for_each_block(blocks, workspace, |block, packed| {
+                for item in share(count, blocks, block) {
+                    // An operand with no depth is empty, whatever its strides say.
+                    let [left, right] = [(left, 0), (right, 1)]
+                        .map(|(data, at)| data.get(items.offset(at, item)..).unwrap_or_default());
+                    packing.pack(right, packed);
+                    // SAFETY: each item is in one block, and has rows of its own.
+                    let result =
+                        unsafe { output.shared_part(item * rows..(item + 1) * rows, 0..columns) };
+                    product.run(
+                        &SerialStream,
+                        (left, packed, Start::Zero),
+                        result,
+                        (tail, (item * rows, 0)),
+                    );
+                }
+            });
+        };
+        Ok(Plan {
+            order,
+            row_axes,
+            workspace: packing.length() * resize.workers(blocks),
+            run: Box::new(run),
+        })
+    }
+}

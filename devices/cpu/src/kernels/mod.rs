@@ -1,0 +1,74 @@
+//! The kernels of the operators that are not elementwise, by family.
+
+mod attention;
+mod conv;
+mod conv_transpose;
+mod depthwise;
+mod index;
+mod lanes;
+mod lstm;
+mod matmul;
+mod movement;
+mod random;
+mod reduce;
+mod select;
+mod view;
+mod window;
+
+use stepwell_components::op::{Op, Operator};
+use stepwell_components::{Result, bail};
+use stepwell_graph::ops::{Conv, ConvTranspose, Fused, MatMul, Normalize};
+use stepwell_graph::{Backend, KernelRequest};
+
+use crate::InstructionSet;
+use crate::head::{self, Head};
+
+pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
+    view::register(backend);
+    movement::register(backend);
+    index::register(backend);
+    select::register(backend);
+    reduce::register(backend, isa);
+    backend
+        .add_kernel(random::kernel)
+        .add_kernel(move |op, request| attention::kernel(isa, op, request))
+        .add_kernel(move |op, request| lanes::softmax_kernel(isa, op, request))
+        .add_kernel(move |op, request| lstm::kernel(isa, op, request))
+        .add_kernel(move |op, request| depthwise::pool_kernel(isa, op, request))
+        .add_kernel(move |op: &Fused, request| {
+            let (dtypes, constants) =
+                (&request.dtypes[..op.head_inputs], &request.constants[..op.head_inputs]);
+            let head = make_head(isa, &op.head, &KernelRequest { dtypes, constants, ..*request })?;
+            Ok(head::fused_kernel(isa, head, op))
+        });
+    add_head::<MatMul>(backend, isa);
+    add_head::<Conv>(backend, isa);
+    add_head::<ConvTranspose>(backend, isa);
+    add_head::<Normalize>(backend, isa);
+}
+
+/// Whether the kernel of `op` can apply a chain to its result.
+pub(crate) fn takes_tail(op: &Op) -> bool {
+    op.is::<MatMul>() || op.is::<Conv>() || op.is::<ConvTranspose>() || op.is::<Normalize>()
+}
+
+fn add_head<T: Operator + Clone>(backend: &mut Backend, isa: InstructionSet) {
+    backend.add_kernel(move |op: &T, request| {
+        Ok(head::kernel(make_head(isa, &op.clone().into(), request)?))
+    });
+}
+
+fn make_head(isa: InstructionSet, op: &Op, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
+    head::require_f32(request)?;
+    if op.is::<MatMul>() {
+        matmul::head(isa, request)
+    } else if let Some(op) = op.downcast() {
+        conv::head(isa, op, request)
+    } else if let Some(op) = op.downcast() {
+        conv_transpose::head(isa, op, request)
+    } else if let Some(op) = op.downcast() {
+        Ok(lanes::normalize_head(isa, op))
+    } else {
+        bail!(Unsupported, "the CPU cannot fuse a chain with it")
+    }
+}

@@ -1,0 +1,189 @@
+//! Kernels that join, pad or generate tensors.
+
+use smallvec::SmallVec;
+use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::{Dims, Layout, Result, elements, with_element};
+use stepwell_graph::Backend;
+use stepwell_graph::ops::{
+    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, ShapeOf, rules,
+};
+
+use crate::copy::{BoxCopy, Side, with_size};
+use crate::elementwise::scalar::Number;
+
+pub(super) fn register(backend: &mut Backend) {
+    backend
+        .add_kernel(|&Concat(axis): &Concat, _| {
+            Ok(KernelMod::from_fn(move |resize| concat(resize, axis)))
+        })
+        .add_kernel(|&Append { 0: axis, .. }: &Append, _| {
+            Ok(KernelMod::from_fn(move |resize| append(resize, axis)))
+        })
+        .add_kernel(|&Pad(mode): &Pad, _| Ok(KernelMod::from_fn(move |resize| pad(resize, mode))))
+        .add_kernel(|_: &Range, request| {
+            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(range::<T>)))
+        })
+        .add_kernel(|_: &Gate, _| {
+            Ok(KernelMod::from_fn(|resize| {
+                write(resize, &[u8::from(resize.input(0).integer()? != 0)])
+            }))
+        })
+        .add_kernel(|_: &Publish, _| {
+            Ok(KernelMod::from_fn(|resize| write(resize, resize.input(0).value()?.bytes())))
+        })
+        .add_kernel(|&op: &ShapeOf, _| {
+            Ok(KernelMod::from_fn(move |resize| {
+                let sizes = op.select(resize.input(0).shape).iter().map(|&size| size as i64);
+                write(resize, bytemuck::cast_slice(&sizes.collect::<SmallVec<[i64; 8]>>()))
+            }))
+        });
+}
+
+/// Sets a task that writes `bytes`.
+fn write(resize: &mut Resize<'_>, bytes: &[u8]) -> Result {
+    let bytes = SmallVec::<[u8; 32]>::from_slice(bytes);
+    resize.launch(move |io| {
+        io.output().copy_from_slice(&bytes);
+        Ok(())
+    })
+}
+
+fn range<T: Number>(resize: &mut Resize<'_>) -> Result {
+    let scalar =
+        |index| -> Result<T> { Ok(bytemuck::cast_slice(resize.input(index).value()?.bytes())[0]) };
+    let (start, delta) = (scalar(0)?, scalar(2)?);
+    resize.launch(move |io| {
+        for (index, result) in io.output::<T>().iter_mut().enumerate() {
+            let distance = T::binary(Binary::Mul, T::from_index(index), delta);
+            *result = distance
+                .and_then(|distance| T::binary(Binary::Add, start, distance))
+                .unwrap_or(start);
+        }
+        Ok(())
+    })
+}
+
+fn concat(resize: &mut Resize<'_>, axis: i64) -> Result {
+    let (shape, inputs) = (resize.output(0).shape, resize.inputs());
+    // The largest part keeps its order, so that most of the copying is of whole rows.
+    let largest = inputs
+        .iter()
+        .rev()
+        .max_by_key(|input| input.layout.extent(input.shape))
+        .unwrap_or(&inputs[0]);
+    let layout = Layout::packed(shape, &largest.layout.order(largest.shape));
+    join(resize, rules::axis(axis, shape.len())?, layout, 0)
+}
+
+fn append(resize: &mut Resize<'_>, axis: i64) -> Result {
+    let shape = resize.output(0).shape;
+    let axis = rules::axis(axis, shape.len())?;
+    join(resize, axis, Layout::growing(shape, axis), 1)
+}
+
+/// Copies the inputs from number `first` on to their places along `axis`.
+fn join(resize: &mut Resize<'_>, axis: usize, layout: Layout, first: usize) -> Result {
+    let (output, inputs) = (resize.output(0), resize.inputs());
+    let (strides, size) = (layout.strides(output.shape), output.dtype.size());
+    resize.set_layout(0, layout);
+    let mut position: usize = inputs[..first].iter().map(|input| input.shape[axis]).sum();
+    let mut copies = SmallVec::<[BoxCopy; 2]>::new();
+    for index in first..inputs.len() {
+        let input = resize.accept(index);
+        copies.push(BoxCopy::new(
+            input.shape,
+            Side(0, input.strides()),
+            Side(position * strides[axis], strides.clone()),
+        ));
+        position += input.shape[axis];
+    }
+    resize.report(copies.iter().map(|copy| copy.nanos(size)).sum());
+    resize.launch(move |io| {
+        with_size!(size, T => {
+            let output = io.output::<T>();
+            (first..).zip(&copies).for_each(|(index, copy)| copy.run(io.input(index), output));
+        });
+        Ok(())
+    })
+}
+
+/// A run of positions along one axis of a padded tensor, and the input that they show.
+#[derive(Clone, Copy)]
+struct Stretch {
+    to: usize,
+    from: usize,
+    /// 1, 0 or -1.
+    step: isize,
+    length: usize,
+}
+
+/// The stretches along an axis of `size` elements. In constant mode that is only the input.
+fn stretches(mode: PadMode, size: usize, (before, after): (i64, i64)) -> Vec<Stretch> {
+    let (skip, lead) = ((-before).max(0) as usize, before.max(0) as usize);
+    let Ok(kept @ 1..) = usize::try_from(size as i64 + before.min(0) + after.min(0)) else {
+        return Vec::new();
+    };
+    if mode == PadMode::Constant {
+        return vec![Stretch { to: lead, from: skip, step: 1, length: kept }];
+    }
+    let (total, last) = (lead + kept + after.max(0) as usize, kept as i64 - 1);
+    let (mut to, mut stretches) = (0, Vec::new());
+    while to < total {
+        let at = to as i64 - lead as i64;
+        let (from, step, length) = match mode {
+            _ if last == 0 => (0, 0, i64::MAX),
+            PadMode::Wrap => (at.rem_euclid(last + 1), 1, last + 1 - at.rem_euclid(last + 1)),
+            PadMode::Reflect => match at.rem_euclid(2 * last) {
+                phase if phase < last => (phase, 1, last - phase),
+                phase => (2 * last - phase, -1, 2 * last - phase),
+            },
+            _ if at < 0 => (0, 0, -at),
+            _ if at <= last => (at, 1, last + 1 - at),
+            _ => (last, 0, i64::MAX),
+        };
+        let length = (length as usize).min(total - to);
+        stretches.push(Stretch { to, from: skip + from as usize, step, length });
+        to += length;
+    }
+    stretches
+}
+
+fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
+    let (input, shape, pads) =
+        (resize.accept(0), resize.output(0).shape, Pad::resolve(resize.inputs())?);
+    if shape.contains(&0) {
+        return Ok(());
+    }
+    let layout = Layout::packed(shape, &input.layout.order(input.shape));
+    let (from, to, size) = (input.strides(), layout.strides(shape), input.dtype.size());
+    resize.set_layout(0, layout);
+
+    // One box for each way to pick a stretch on every axis.
+    let axes: Vec<_> =
+        input.shape.iter().zip(pads).map(|(&size, pads)| stretches(mode, size, pads)).collect();
+    let copy = |mut choice: usize| {
+        let (mut sizes, mut source, mut target) =
+            (Dims::new(), Side(0, Dims::new()), Side(0, to.clone()));
+        for (axis, stretches) in axes.iter().enumerate() {
+            let stretch = stretches[choice % stretches.len()];
+            choice /= stretches.len();
+            sizes.push(stretch.length);
+            source.0 += stretch.from * from[axis];
+            source.1.push(from[axis].wrapping_mul(stretch.step as usize));
+            target.0 += stretch.to * to[axis];
+        }
+        BoxCopy::new(&sizes, source, target)
+    };
+    let copies: Vec<BoxCopy> = (0..axes.iter().map(Vec::len).product()).map(copy).collect();
+    resize.report(elements(shape) * size / 16);
+    resize.launch(move |io| {
+        with_size!(size, T => {
+            let output = io.output::<T>();
+            if mode == PadMode::Constant {
+                output.fill(io.input(2)[0]);
+            }
+            copies.iter().for_each(|copy| copy.run(io.input(0), output));
+        });
+        Ok(())
+    })
+}

@@ -1,0 +1,293 @@
+//! Reductions, arg-extremes and running sums.
+
+use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::{DType, Dims, Layout, Result, elements, with_element};
+use stepwell_graph::Backend;
+use stepwell_graph::ops::{ArgExtreme, Binary, CumSum, Reduce, Reduction, rules};
+
+use crate::InstructionSet;
+use crate::elementwise::scalar::Number;
+use crate::simd::{
+    Floats, Simd, SimdBase, dispatch, for_each_vector, keep_first, math, read, splat, write,
+};
+
+pub(super) fn register(backend: &mut Backend, isa: InstructionSet) {
+    backend
+        .add_kernel(move |&op: &Reduce, request| {
+            Ok(match request.dtypes[0] {
+                DType::Bool => KernelMod::from_fn(move |resize| {
+                    reduce(resize, op, move |span, input, output| {
+                        reduce_numbers::<u8>(op.reduction, span, input, output);
+                        // The minimum of no bytes is 255, which is not a boolean.
+                        output.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
+                    })
+                }),
+                DType::F32 => KernelMod::from_fn(move |resize| {
+                    reduce(resize, op, move |span, input, output| reduce_floats(isa, op.reduction, span, input, output))
+                }),
+                dtype => with_element!(dtype, T => KernelMod::from_fn(move |resize| {
+                    reduce(resize, op, move |span, input, output| reduce_numbers::<T>(op.reduction, span, input, output))
+                })),
+            })
+        })
+        .add_kernel(|&op: &ArgExtreme, request| {
+            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| arg_extreme::<T>(resize, op))))
+        })
+        .add_kernel(|&op: &CumSum, request| {
+            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| running_sum::<T>(resize, op))))
+        });
+}
+
+/// A tensor as slabs of `length` rows of `inner` elements. Each slab reduces to one row.
+#[derive(Clone, Copy)]
+struct Span {
+    length: usize,
+    inner: usize,
+}
+
+impl Span {
+    fn along(shape: &[usize], axis: usize) -> Self {
+        Self { length: shape[axis], inner: elements(&shape[axis + 1..]) }
+    }
+
+    /// The offsets of the elements that make result number `index`.
+    fn lane(self, index: usize) -> impl DoubleEndedIterator<Item = usize> {
+        let first = index / self.inner * self.length * self.inner + index % self.inner;
+        (0..self.length).map(move |step| first + step * self.inner)
+    }
+}
+
+fn reduce<T: Number>(
+    resize: &mut Resize<'_>,
+    op: Reduce,
+    run: impl Fn(Span, &[T], &mut [T]) + Send + Sync + 'static,
+) -> Result {
+    let (input, axes) = (resize.input(0), op.resolve(resize.inputs())?);
+    let shape = input.shape;
+    // The reduced axes go side by side, where the innermost of them lies already.
+    let present = input.layout.order(shape);
+    let end = present
+        .iter()
+        .rposition(|&axis| axes.contains(&axis) && shape[axis] != 1)
+        .map_or(present.len(), |last| last + 1);
+    let kept = |order: &[usize]| -> Dims {
+        order.iter().copied().filter(|axis| !axes.contains(axis)).collect()
+    };
+    let (outer, inner) = (kept(&present[..end]), kept(&present[end..]));
+    let reduced: Dims = present.iter().copied().filter(|axis| axes.contains(axis)).collect();
+    resize.require(0, Layout::packed(shape, &[&outer[..], &reduced, &inner].concat()));
+
+    let mut order = [&outer[..], if op.keep_dims { &reduced } else { &[] }, &inner].concat();
+    if !op.keep_dims {
+        order.iter_mut().for_each(|axis| *axis -= axes.iter().filter(|&gone| gone < axis).count());
+    }
+    resize.set_layout(0, Layout::packed(resize.output(0).shape, &order));
+
+    let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
+    let span = Span { length: size(&reduced), inner: size(&inner) };
+    let blocks = resize.split(elements(shape) / 16, size(&outer));
+    resize.launch(move |io| {
+        let input = io.input::<T>(0);
+        io.stream().for_each_run(blocks, io.output(), span.inner, |first, output| {
+            run(span, &input[first * span.length * span.inner..], output);
+        });
+        Ok(())
+    })
+}
+
+/// The identity and the operator of a reduction.
+fn monoid<T: Number>(reduction: Reduction) -> (T, Binary) {
+    match reduction {
+        Reduction::Sum | Reduction::Mean => (T::ZERO, Binary::Add),
+        Reduction::Prod => (T::ONE, Binary::Mul),
+        Reduction::Max => (T::LOWEST, Binary::Max),
+        Reduction::Min => (T::HIGHEST, Binary::Min),
+    }
+}
+
+fn reduce_numbers<T: Number>(reduction: Reduction, span: Span, input: &[T], output: &mut [T]) {
+    let (identity, op) = monoid::<T>(reduction);
+    for (index, result) in output.iter_mut().enumerate() {
+        let values = span.lane(index).map(|offset| input[offset]);
+        let total = || values.map(|value| value.as_()).sum::<f64>();
+        *result = match reduction {
+            Reduction::Mean => T::from_f64(total() / span.length as f64),
+            // Narrow floats would stop growing after a few thousand terms.
+            Reduction::Sum if T::IS_REAL => T::from_f64(total()),
+            _ => span
+                .lane(index)
+                .fold(identity, |sum, offset| T::binary(op, sum, input[offset]).unwrap_or(sum)),
+        };
+    }
+}
+
+fn reduce_floats(
+    isa: InstructionSet,
+    reduction: Reduction,
+    span: Span,
+    input: &[f32],
+    output: &mut [f32],
+) {
+    #[inline(always)]
+    fn generic<S: Simd>(
+        simd: S,
+        reduction: Reduction,
+        span: Span,
+        input: &[f32],
+        output: &mut [f32],
+    ) {
+        let (identity, op) = monoid::<f32>(reduction);
+        match op {
+            Binary::Add => fold(
+                simd,
+                span,
+                input,
+                output,
+                identity,
+                #[inline(always)]
+                |a, b| a + b,
+            ),
+            Binary::Mul => fold(
+                simd,
+                span,
+                input,
+                output,
+                identity,
+                #[inline(always)]
+                |a, b| a * b,
+            ),
+            Binary::Max => fold(
+                simd,
+                span,
+                input,
+                output,
+                identity,
+                #[inline(always)]
+                |a, b| math::max::<S>(a, b),
+            ),
+            _ => fold(
+                simd,
+                span,
+                input,
+                output,
+                identity,
+                #[inline(always)]
+                |a, b| math::min::<S>(a, b),
+            ),
+        }
+        if reduction == Reduction::Mean {
+            output.iter_mut().for_each(|sum| *sum /= span.length as f32);
+        }
+    }
+    dispatch!(isa, simd => generic(simd, reduction, span, input, output));
+}
+
+#[inline(always)]
+fn fold<S: Simd>(
+    simd: S,
+    Span { length, inner }: Span,
+    input: &[f32],
+    output: &mut [f32],
+    identity: f32,
+    combine: impl Fn(Floats<S>, Floats<S>) -> Floats<S> + Copy,
+) {
+    for (index, results) in output.chunks_exact_mut(inner).enumerate() {
+        let slab = &input[index * length * inner..][..length * inner];
+        if inner == 1 {
+            results[0] = fold_lane(
+                simd,
+                slab,
+                identity,
+                #[inline(always)]
+                |x| x,
+                combine,
+            );
+            continue;
+        }
+        results.fill(identity);
+        // A few rows at a time, to store less often than it loads.
+        for rows in slab.chunks(8 * inner) {
+            for_each_vector!(S, inner, |at, count| {
+                let mut sum = splat(simd, identity);
+                for row in rows.chunks_exact(inner) {
+                    sum = combine(sum, read(simd, row, at, count));
+                }
+                write(simd, combine(read(simd, results, at, count), sum), results, at, count);
+            });
+        }
+    }
+}
+
+/// Combines `map` of every element of a contiguous lane.
+#[inline(always)]
+pub(super) fn fold_lane<S: Simd>(
+    simd: S,
+    lane: &[f32],
+    identity: f32,
+    map: impl Fn(Floats<S>) -> Floats<S>,
+    combine: impl Fn(Floats<S>, Floats<S>) -> Floats<S>,
+) -> f32 {
+    let lanes = Floats::<S>::LEN;
+    // Four sums hide the latency of one.
+    let mut sums = [splat(simd, identity); 4];
+    let mut groups = lane.chunks_exact(4 * lanes);
+    for group in &mut groups {
+        for (index, sum) in sums.iter_mut().enumerate() {
+            *sum = combine(*sum, map(read(simd, group, index * lanes, lanes)));
+        }
+    }
+    let (mut sum, rest) =
+        (combine(combine(sums[0], sums[1]), combine(sums[2], sums[3])), groups.remainder());
+    for_each_vector!(S, rest.len(), |at, count| {
+        sum = combine(sum, keep_first(simd, map(read(simd, rest, at, count)), count, identity));
+    });
+    for _ in 0..lanes.ilog2() {
+        let (even, odd) = sum.deinterleave(sum);
+        sum = combine(even, odd);
+    }
+    sum[0]
+}
+
+fn arg_extreme<T: Number>(resize: &mut Resize<'_>, op: ArgExtreme) -> Result {
+    let shape = resize.input(0).shape;
+    let span = Span::along(shape, rules::axis(op.axis, shape.len())?);
+    let blocks = resize.split(elements(shape) / 2, elements(resize.output(0).shape));
+    resize.launch(move |io| {
+        let input = io.input::<T>(0);
+        // As in NumPy, a NaN beats every number.
+        let beats =
+            |a: T, b: T| if op.largest { a > b } else { a < b } || a.is_nan() && !b.is_nan();
+        io.stream().for_each_run(blocks, io.output::<i64>(), 1, |first, output| {
+            for (index, result) in (first..).zip(output) {
+                let values = span.lane(index).map(|offset| input[offset]).enumerate();
+                let wins =
+                    |best: T, next: T| if op.last { !beats(best, next) } else { beats(next, best) };
+                let best =
+                    values.reduce(|best, next| if wins(best.1, next.1) { next } else { best });
+                *result = best.map_or(0, |(position, _)| position as i64);
+            }
+        });
+        Ok(())
+    })
+}
+
+fn running_sum<T: Number>(resize: &mut Resize<'_>, op: CumSum) -> Result {
+    let shape = resize.input(0).shape;
+    let span = Span::along(shape, rules::axis(resize.input(1).integer()?, shape.len())?);
+    resize.launch(move |io| {
+        let (input, output) = (io.input::<T>(0), io.output::<T>());
+        for index in 0..input.len() / span.length {
+            let add = |before: T, offset: usize| {
+                let sum = T::binary(Binary::Add, before, input[offset]).unwrap_or(before);
+                output[offset] = if op.exclusive { before } else { sum };
+                sum
+            };
+            if op.reverse {
+                span.lane(index).rfold(T::ZERO, add)
+            } else {
+                span.lane(index).fold(T::ZERO, add)
+            };
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,30 @@
+//! The CPU device: its runtime, its worker threads, and kernels that are written once over a
+//! SIMD layer and compiled for each instruction set.
+
+mod copy;
+mod elementwise;
+mod head;
+mod kernels;
+mod matrix;
+mod nest;
+mod product;
+mod runtime;
+mod simd;
+mod workers;
+
+pub use runtime::CpuRuntime;
+pub use simd::InstructionSet;
+use stepwell_graph::{Backend, rewrite};
+
+/// The name that the CPU runtime is registered under.
+pub const NAME: &str = "cpu";
+
+/// The CPU's kernels and rewrites, for one instruction set.
+pub fn backend(isa: InstructionSet) -> Backend {
+    let mut backend = Backend::default();
+    elementwise::register(&mut backend, isa);
+    kernels::register(&mut backend, isa);
+    backend.add_rewrite(rewrite::fuse_chains);
+    backend.add_rewrite(|graph| rewrite::fuse_tails(graph, kernels::takes_tail));
+    backend
+}

@@ -1,0 +1,143 @@
+//! Loop nests over several strided operands, with the axes that can be merged merged.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use stepwell_components::Dims;
+
+/// A walk over a shape as planes of rows of columns.
+///
+/// Strides are in elements. Arithmetic on them wraps, so a negative one is its two's complement.
+#[derive(Clone, Debug)]
+pub(crate) struct Nest {
+    /// Outermost first. There are at least two.
+    sizes: Dims,
+    strides: SmallVec<[Dims; 3]>,
+}
+
+impl Nest {
+    /// Walks the axes of `shape` that `order` lists, outermost first.
+    pub(crate) fn new(shape: &[usize], order: &[usize], operands: &[Dims]) -> Self {
+        let mut nest =
+            Self { sizes: Dims::new(), strides: operands.iter().map(|_| Dims::new()).collect() };
+        for &axis in order.iter().filter(|&&axis| shape[axis] != 1) {
+            let size = shape[axis];
+            let continues = |(merged, strides): (&Dims, &Dims)| {
+                merged.last() == Some(&strides[axis].wrapping_mul(size))
+            };
+            let merges = !nest.sizes.is_empty() && nest.strides.iter().zip(operands).all(continues);
+            let outer = if merges { nest.sizes.pop().unwrap_or(1) } else { 1 };
+            nest.sizes.push(outer * size);
+            for (merged, strides) in nest.strides.iter_mut().zip(operands) {
+                merged.truncate(nest.sizes.len() - 1);
+                merged.push(strides[axis]);
+            }
+        }
+        while nest.sizes.len() < 2 {
+            nest.sizes.insert(0, 1);
+            nest.strides.iter_mut().for_each(|strides| strides.insert(0, 0));
+        }
+        nest
+    }
+
+    /// The size of each merged axis and its stride in `operand`, outermost first.
+    pub(crate) fn axes(&self, operand: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+        self.sizes.iter().copied().zip(self.strides[operand].iter().copied())
+    }
+
+    /// The length of a row.
+    pub(crate) fn columns(&self) -> usize {
+        self.sizes[self.sizes.len() - 1]
+    }
+
+    /// The rows of all planes together.
+    pub(crate) fn rows(&self) -> usize {
+        self.sizes[..self.sizes.len() - 1].iter().product()
+    }
+
+    /// The distance between two elements of a row of `operand`.
+    pub(crate) fn column_stride(&self, operand: usize) -> usize {
+        self.strides[operand][self.sizes.len() - 1]
+    }
+
+    /// The distance between two rows of a plane of `operand`.
+    pub(crate) fn row_stride(&self, operand: usize) -> usize {
+        self.strides[operand][self.sizes.len() - 2]
+    }
+
+    /// The stride of `operand`, if the whole walk is one row.
+    pub(crate) fn as_line(&self, operand: usize) -> Option<usize> {
+        (self.rows() == 1).then(|| self.column_stride(operand))
+    }
+
+    /// Where row number `row` of `operand` starts.
+    #[inline]
+    pub(crate) fn row_offset(&self, operand: usize, mut row: usize) -> usize {
+        let (sizes, strides) = (&self.sizes[..self.sizes.len() - 1], &self.strides[operand]);
+        let mut offset = 0usize;
+        for axis in (1..sizes.len()).rev() {
+            offset = offset.wrapping_add((row % sizes[axis]).wrapping_mul(strides[axis]));
+            row /= sizes[axis];
+        }
+        offset.wrapping_add(row.wrapping_mul(strides[0]))
+    }
+
+    /// Where element number `index` of `operand` is.
+    pub(crate) fn offset(&self, operand: usize, index: usize) -> usize {
+        let (row, column) = (index / self.columns(), index % self.columns());
+        self.row_offset(operand, row).wrapping_add(column.wrapping_mul(self.column_stride(operand)))
+    }
+
+    /// Cuts a range of elements into rectangles, and calls `visit(first, rows, columns)` for
+    /// each. One has whole rows of one plane, or part of one row.
+    #[inline]
+    pub(crate) fn for_each_patch(
+        &self,
+        elements: Range<usize>,
+        mut visit: impl FnMut(usize, usize, usize),
+    ) {
+        let (width, height) = (self.columns(), self.sizes[self.sizes.len() - 2]);
+        let mut first = elements.start;
+        while first < elements.end {
+            let (row, column, left) = (first / width, first % width, elements.end - first);
+            let (rows, columns) = if column > 0 || left < width {
+                (1, left.min(width - column))
+            } else {
+                ((left / width).min(height - row % height), width)
+            };
+            visit(first, rows, columns);
+            first += rows * columns;
+        }
+    }
+}
+
+/// The axes of a rank, in row-major order.
+pub(crate) fn in_order(rank: usize) -> Dims {
+    (0..rank).collect()
+}
+
+/// The axes of an image with the channels innermost.
+pub(crate) fn channels_last(rank: usize) -> Dims {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merges_axes_only_where_every_operand_allows() {
+        let (dense, per_row) = (Dims::from_slice(&[12, 4, 1]), Dims::from_slice(&[3, 1, 0]));
+        let nest = Nest::new(&[2, 3, 4], &[0, 1, 2], &[dense, per_row]);
+        assert_eq!((nest.rows(), nest.columns()), (6, 4));
+        assert_eq!((nest.offset(0, 23), nest.offset(1, 23)), (23, 5));
+    }
+
+    #[test]
+    fn patches_cover_a_range_without_crossing_planes() {
+        let nest = Nest::new(&[2, 3, 4], &[0, 1, 2], &[Dims::from_slice(&[100, 10, 1])]);
+        let mut patches = Vec::new();
+        nest.for_each_patch(2..22, |first, rows, columns| patches.push((first, rows, columns)));
+        assert_eq!(patches, [(2, 1, 2), (4, 2, 4), (12, 2, 4), (20, 1, 2)]);
+    }
+}

@@ -1,0 +1,248 @@
+//! The matrix product behind MatMul, convolutions, attention and recurrent layers.
+//!
+//! The left operand is read where it lies: each row is an offset, and its elements are a list of
+//! runs from there, which for a convolution are the taps of its window. The right operand is
+//! packed. Each result is one chain of multiply-adds in order of depth, however the work is
+//! tiled or threaded, so results do not depend on either.
+#![expect(unsafe_code, reason = "threads write interleaved parts of one result")]
+
+mod packing;
+mod tile;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use stepwell_components::Dims;
+use stepwell_components::device::Stream;
+use stepwell_components::kernel::Resize;
+
+pub(crate) use self::packing::{Axis, Packing, Weights};
+pub(crate) use self::tile::Start;
+use self::tile::{Strip, TILE_ROWS};
+use crate::InstructionSet;
+use crate::head::Tail;
+use crate::matrix::{Matrix, share};
+use crate::nest::Nest;
+use crate::simd::{Simd, dispatch};
+
+/// The most floats of a panel that one pass reads. They stay in the second-level cache while
+/// every row of a band goes by, beside the band itself and the next pass's.
+const PASS_FLOATS: usize = 80 << 10;
+
+/// The most floats of the left operand in a band of rows, which every panel then reads.
+const BAND_FLOATS: usize = 80 << 10;
+
+/// The most rows in a band.
+const BAND_ROWS: usize = 43 * TILE_ROWS;
+
+/// The rows that are finished together, few enough for the first-level cache.
+const STRIP_ROWS: usize = 8 * TILE_ROWS;
+
+/// Packed operands up to this many floats stay in the second-level cache as a whole.
+const RESIDENT_FLOATS: usize = 64 << 10;
+
+/// Elements that are contiguous in a row of the left operand, and in depth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Run {
+    /// From the start of the row.
+    pub offset: usize,
+    /// The depth of the first.
+    pub depth: usize,
+    pub length: usize,
+}
+
+type Runs = SmallVec<[Run; 1]>;
+
+/// A product of known sizes.
+#[derive(Clone)]
+pub(crate) struct Product {
+    isa: InstructionSet,
+    pub packing: Packing,
+    /// Its elements are the starts of the rows.
+    starts: Nest,
+    rows: usize,
+    passes: SmallVec<[Runs; 1]>,
+    bands: usize,
+    blocks: usize,
+}
+
+impl Product {
+    /// A product whose rows start at the elements of `starts`, and are made of `runs`.
+    pub(crate) fn new(
+        isa: InstructionSet,
+        packing: Packing,
+        starts: Nest,
+        runs: impl IntoIterator<Item = Run>,
+    ) -> Self {
+        let (rows, depth) = (starts.rows() * starts.columns(), packing.depth.length);
+        let pass_depth = depth.div_ceil((depth * packing.width).div_ceil(PASS_FLOATS).max(1));
+        let footprint = depth.min(starts.column_stride(0)).max(1);
+        let band = match packing.matrix_length() <= RESIDENT_FLOATS {
+            true => STRIP_ROWS,
+            false => (BAND_FLOATS / footprint).clamp(STRIP_ROWS, BAND_ROWS),
+        };
+        let (passes, bands) = (into_passes(runs, pass_depth), rows.div_ceil(band));
+        Self { isa, packing, starts, rows, passes, bands, blocks: 1 }
+    }
+
+    /// A product whose `rows` are contiguous and `stride` apart.
+    pub(crate) fn plain(isa: InstructionSet, packing: Packing, rows: usize, stride: usize) -> Self {
+        let starts = Nest::new(&[rows], &[0], &[Dims::from_slice(&[stride])]);
+        Self::new(isa, packing, starts, [Run { offset: 0, depth: 0, length: packing.depth.length }])
+    }
+
+    /// The estimated time, from the arithmetic and from reading the right operand once.
+    pub(crate) fn nanos(&self) -> usize {
+        self.packing.matrix_length().saturating_mul(self.rows.max(4)) / (7 * self.isa.lanes())
+    }
+
+    /// Shares the product between the threads. The task runs it `repeats` times.
+    pub(crate) fn threaded(mut self, resize: &mut Resize<'_>, repeats: usize) -> Self {
+        let (panels, most_bands) = (self.panels(), self.rows.div_ceil(2 * TILE_ROWS));
+        self.blocks = resize.split(self.nanos(), panels * most_bands);
+        if self.blocks > 1 {
+            let workers = resize.workers(self.blocks);
+            // Thinner bands read the right operand more often, so only imbalance justifies them.
+            let is_even =
+                |bands: &usize| (bands * panels) % workers == 0 || bands * panels >= 8 * workers;
+            self.bands = (self.bands..=most_bands).find(is_even).unwrap_or(self.bands);
+            self.blocks = self.blocks.min(self.bands * panels);
+        }
+        resize.report(self.nanos().saturating_mul(repeats));
+        self
+    }
+
+    fn panels(&self) -> usize {
+        self.packing.columns.length.div_ceil(self.packing.width)
+    }
+
+    /// Computes `left x right` into `result`, and shows each part to `tail`, which finds the
+    /// result's first element at `origin`.
+    pub(crate) fn run(
+        &self,
+        stream: &dyn Stream,
+        (left, right, start): (&[f32], &[f32], Start<'_>),
+        result: Matrix<'_>,
+        (tail, origin): (&Tail<'_>, (usize, usize)),
+    ) {
+        let (columns, panels) = (self.packing.columns.length, self.panels());
+        let (tiles, parts) = (self.rows.div_ceil(TILE_ROWS), self.bands * panels);
+        stream.for_each_block::<()>(self.blocks, &mut [], |block, _| {
+            let (mut starts, mut current_band) = ([0; BAND_ROWS + TILE_ROWS], 0..0);
+            let own = share(parts, self.blocks, block);
+            for part in own.clone() {
+                let band = share(tiles, self.bands, part / panels);
+                let band = band.start * TILE_ROWS..self.rows.min(band.end * TILE_ROWS);
+                if band != current_band {
+                    self.find_starts(band.clone(), &mut starts);
+                    current_band = band.clone();
+                }
+                let first = part % panels * self.packing.width;
+                let span = first..columns.min(first + self.packing.width);
+                // SAFETY: each pair of a band and a panel is one part, which one block has.
+                let mut piece = unsafe { result.shared_part(band.clone(), span.clone()) };
+                let start =
+                    if let Start::Bias(bias) = start { Start::Bias(&bias[span]) } else { start };
+                let is_cold = part < own.start + panels || right.len() > RESIDENT_FLOATS;
+                let panel = Panel { right, first, start, fetch_next: is_cold && self.rows > 1 };
+                let origin = (origin.0 + band.start, origin.1 + first);
+                self.run_panel(left, &starts[..band.len()], &panel, &mut piece, (tail, origin));
+            }
+        });
+    }
+
+    fn find_starts(&self, rows: Range<usize>, starts: &mut [usize]) {
+        let (nest, mut starts) = (&self.starts, starts.iter_mut());
+        nest.for_each_patch(rows, |first, lines, count| {
+            let corner = nest.offset(0, first);
+            for line in (0..lines).map(|line| corner + line * nest.row_stride(0)) {
+                (0..count)
+                    .zip(&mut starts)
+                    .for_each(|(index, start)| *start = line + index * nest.column_stride(0));
+            }
+        });
+    }
+
+    fn run_panel(
+        &self,
+        left: &[f32],
+        starts: &[usize],
+        &Panel { right, first, start, fetch_next }: &Panel<'_>,
+        result: &mut Matrix<'_>,
+        (tail, (top, column)): (&Tail<'_>, (usize, usize)),
+    ) {
+        if starts.is_empty() {
+            return;
+        }
+        let (depth, width) = (self.packing.depth.length, self.packing.padded_width(first));
+        let panel = &right[first * depth..][..width * depth];
+        let (tiles, strips) = (starts.len().div_ceil(TILE_ROWS), starts.len().div_ceil(STRIP_ROWS));
+        for (pass, runs) in self.passes.iter().enumerate() {
+            let (begin, end) = runs
+                .first()
+                .zip(runs.last())
+                .map_or((0, 0), |(a, z)| (a.depth, z.depth + z.length));
+            let upcoming =
+                if fetch_next { &right[first * depth + end * width..] } else { &right[..0] };
+            let upcoming = &upcoming[..upcoming.len().min((end - begin) * width)];
+            let start = if pass == 0 { start } else { Start::Existing };
+            for index in 0..strips {
+                let rows = share(tiles, strips, index);
+                let rows = rows.start * TILE_ROWS..starts.len().min(rows.end * TILE_ROWS);
+                let upcoming = &upcoming[share(upcoming.len(), strips, index)];
+                let strip =
+                    &Strip { left, rows: &starts[rows.clone()], runs, panel, start, upcoming };
+                let mut part = result.part(rows.clone(), 0..result.columns());
+                multiply(self.isa, strip, &mut part);
+                if pass + 1 == self.passes.len() {
+                    tail.apply(top + rows.start, column, &mut part);
+                }
+            }
+        }
+    }
+}
+
+/// One panel of a right operand.
+struct Panel<'a> {
+    right: &'a [f32],
+    /// Its first column.
+    first: usize,
+    start: Start<'a>,
+    /// Whether what follows it is probably not in cache.
+    fetch_next: bool,
+}
+
+fn multiply(isa: InstructionSet, strip: &Strip<'_>, result: &mut Matrix<'_>) {
+    dispatch!(isa, simd => tile::multiply(simd, strip, result));
+}
+
+/// Joins runs that continue each other, and cuts the list into passes of at most `depth`.
+fn into_passes(runs: impl IntoIterator<Item = Run>, depth: usize) -> SmallVec<[Runs; 1]> {
+    let (mut passes, mut pass, mut room) = (SmallVec::new(), Runs::new(), depth);
+    for mut run in runs {
+        while run.length > 0 {
+            if room == 0 {
+                passes.push(std::mem::take(&mut pass));
+                room = depth;
+            }
+            let length = run.length.min(room);
+            match pass.last_mut() {
+                Some(last)
+                    if (last.offset + last.length, last.depth + last.length)
+                        == (run.offset, run.depth) =>
+                {
+                    last.length += length
+                }
+                _ => pass.push(Run { length, ..run }),
+            }
+            run = Run {
+                offset: run.offset + length,
+                depth: run.depth + length,
+                length: run.length - length,
+            };
+            room -= length;
+        }
+    }
+    passes.push(pass);
+    passes
+}

@@ -1,0 +1,168 @@
+//! The right operand of a product, rearranged into panels that the inner loop reads in order.
+
+use std::sync::Arc;
+
+use stepwell_components::{Buffer, DType, Result, byte_size};
+use stepwell_graph::KernelRequest;
+
+use crate::InstructionSet;
+
+/// Where the rows or the columns of a matrix are in a tensor: groups of `inner` indices that
+/// are `inner_stride` apart, with the groups `outer_stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Axis {
+    pub length: usize,
+    inner: usize,
+    inner_stride: usize,
+    outer_stride: usize,
+}
+
+impl Axis {
+    pub(crate) fn strided(length: usize, stride: usize) -> Self {
+        Self::nested((1, 0), (length, stride))
+    }
+
+    /// Two axes of the tensor as one. Each is a length and a stride.
+    pub(crate) fn nested(
+        (outer, outer_stride): (usize, usize),
+        (inner, inner_stride): (usize, usize),
+    ) -> Self {
+        Self { length: outer * inner, inner, inner_stride, outer_stride }
+    }
+
+    fn offset(&self, index: usize) -> usize {
+        if index < self.inner {
+            return index * self.inner_stride;
+        }
+        index / self.inner * self.outer_stride + index % self.inner * self.inner_stride
+    }
+}
+
+/// The widest panel of any instruction set.
+const MAX_PANEL: usize = 64;
+
+/// How one or more matrices of a tensor are packed.
+///
+/// A panel holds some columns, padded with zeros to whole vectors, for each depth in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packing {
+    pub depth: Axis,
+    pub columns: Axis,
+    /// The number of matrices, and the distance between two in the tensor.
+    matrices: (usize, usize),
+    lanes: usize,
+    /// The columns in each panel but the last.
+    pub width: usize,
+}
+
+impl Packing {
+    pub(crate) fn new(isa: InstructionSet, depth: Axis, columns: Axis) -> Self {
+        Self { depth, columns, matrices: (1, 0), lanes: isa.lanes(), width: isa.panel_width() }
+    }
+
+    /// The same for `count` matrices that lie one after another.
+    pub(crate) fn repeated(self, count: usize) -> Self {
+        Self { matrices: (count, self.depth.length * self.columns.length), ..self }
+    }
+
+    /// The floats in one packed matrix.
+    pub(crate) fn matrix_length(&self) -> usize {
+        self.depth.length * self.columns.length.next_multiple_of(self.lanes)
+    }
+
+    /// The floats in all of them.
+    pub(crate) fn length(&self) -> usize {
+        self.matrices.0 * self.matrix_length()
+    }
+
+    /// Matrix number `index` of those that were packed.
+    pub(crate) fn matrix<'a>(&self, packed: &'a [f32], index: usize) -> &'a [f32] {
+        &packed[index * self.matrix_length()..][..self.matrix_length()]
+    }
+
+    /// The padded width of the panel that starts at column `left`.
+    pub(crate) fn padded_width(&self, left: usize) -> usize {
+        self.width.min((self.columns.length - left).next_multiple_of(self.lanes))
+    }
+
+    pub(crate) fn pack(&self, source: &[f32], mut target: &mut [f32]) {
+        let mut offsets = [0; MAX_PANEL];
+        for matrix in 0..self.matrices.0 {
+            for left in (0..self.columns.length).step_by(self.width) {
+                let (count, width) =
+                    (self.width.min(self.columns.length - left), self.padded_width(left));
+                let offsets = &mut offsets[..count];
+                (left..)
+                    .zip(&mut *offsets)
+                    .for_each(|(column, offset)| *offset = self.columns.offset(column));
+                let contiguous = offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
+                let panel = target
+                    .split_off_mut(..self.depth.length * width)
+                    .expect("the target is too short");
+                for (depth, row) in panel.chunks_exact_mut(width).enumerate() {
+                    let source = &source[matrix * self.matrices.1 + self.depth.offset(depth)..];
+                    let (row, padding) = row.split_at_mut(count);
+                    if contiguous {
+                        row.copy_from_slice(&source[offsets[0]..][..count]);
+                    } else {
+                        row.iter_mut()
+                            .zip(&*offsets)
+                            .for_each(|(to, &offset)| *to = source[offset]);
+                    }
+                    padding.fill(0.0);
+                }
+            }
+        }
+    }
+}
+
+/// An input that a kernel reads packed: once at load if it is a constant, else on each launch.
+#[derive(Clone)]
+pub(crate) struct Weights(Option<Arc<Buffer>>);
+
+impl Weights {
+    /// Packs input `index` now if it is a constant for whose shape `packing` gives an answer.
+    pub(crate) fn new(
+        request: &KernelRequest<'_>,
+        index: usize,
+        packing: impl FnOnce(&[usize]) -> Option<Packing>,
+    ) -> Result<Self> {
+        let constant = request.constants[index];
+        let Some((constant, packing)) =
+            constant.and_then(|tensor| Some((tensor, packing(tensor.shape())?)))
+        else {
+            return Ok(Self(None));
+        };
+        let pack = || {
+            let mut buffer = Buffer::zeroed(byte_size(DType::F32, &[packing.length()])?)?;
+            packing.pack(constant.as_slice()?, bytemuck::cast_slice_mut(&mut buffer));
+            Ok(buffer)
+        };
+        request.weights.get_or_prepare(constant, packing, pack).map(Some).map(Self)
+    }
+
+    pub(crate) fn is_packed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// The floats of workspace that [`get`](Self::get) takes.
+    pub(crate) fn workspace(&self, packing: &Packing) -> usize {
+        if self.is_packed() { 0 } else { packing.length() }
+    }
+
+    /// The packed form of `source`, made at the start of `workspace` if there is none yet.
+    pub(crate) fn get<'a>(
+        &'a self,
+        packing: &Packing,
+        source: &[f32],
+        workspace: &mut &'a mut [f32],
+    ) -> &'a [f32] {
+        if let Some(packed) = &self.0 {
+            return bytemuck::cast_slice(packed);
+        }
+        let target =
+            workspace.split_off_mut(..packing.length()).expect("the workspace is too short");
+        packing.pack(source, target);
+        target
+    }
+}

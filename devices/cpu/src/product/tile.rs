@@ -1,0 +1,146 @@
+//! The innermost loop of every product: a few rows times one panel, summed in registers.
+#![expect(unsafe_code, reason = "the inner loop cannot afford a bounds check for each load")]
+
+use super::Run;
+use crate::matrix::Matrix;
+use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefetch, splat, store};
+
+/// The most rows in a tile. With a panel's vectors, their sums fill the registers.
+pub(super) const TILE_ROWS: usize = 6;
+
+/// What the sums start from.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [f32]),
+    /// What the result holds now.
+    Existing,
+}
+
+/// Rows of the left operand, times one panel, over part of the depth.
+pub(super) struct Strip<'a> {
+    pub left: &'a [f32],
+    /// Where each row starts in `left`.
+    pub rows: &'a [usize],
+    pub runs: &'a [Run],
+    /// The panel: for each depth, its columns padded to whole vectors.
+    pub panel: &'a [f32],
+    pub start: Start<'a>,
+    /// Memory that will be read next, to fetch while this computes.
+    pub upcoming: &'a [f32],
+}
+
+/// Computes `strip` into `result`. Panics if an operand is too short.
+#[inline(always)]
+pub(super) fn multiply<S: Simd>(simd: S, strip: &Strip<'_>, result: &mut Matrix<'_>) {
+    let (lanes, columns) = (Floats::<S>::LEN, result.columns());
+    let vectors = columns.div_ceil(lanes);
+    let last_row = strip.rows.iter().copied().max().unwrap_or(0);
+    let (mut depth, fits) = (0, |offset: usize, length: usize, limit: usize| {
+        offset <= limit && length <= limit - offset
+    });
+    for run in strip.runs {
+        assert!(fits(last_row.saturating_add(run.offset), run.length, strip.left.len()));
+        assert!(fits(run.depth, run.length, strip.panel.len() / (vectors * lanes)));
+        depth += run.length;
+    }
+    assert!(strip.rows.len() == result.rows() && (1..=panel_vectors(simd)).contains(&vectors));
+    assert!(!matches!(strip.start, Start::Bias(bias) if bias.len() < columns));
+
+    let tiles = strip.rows.len().div_ceil(TILE_ROWS);
+    // Each step of each tile fetches its share of what comes next.
+    let pace = strip.upcoming.len().div_ceil((tiles * depth).max(1));
+    let mut upcoming = (strip.upcoming.as_ptr(), pace);
+    let (each, extra) = (strip.rows.len() / tiles, strip.rows.len() % tiles);
+    let mut top = 0;
+    for index in 0..tiles {
+        let height = each + usize::from(index < extra);
+        let (rows, result) =
+            (&strip.rows[top..][..height], &mut result.part(top..top + height, 0..columns));
+        macro_rules! by_height {
+            ($vectors:literal: $($height:literal)+) => {
+                match height {
+                    // SAFETY: the asserts above cover every row, run and column of the strip.
+                    $($height => unsafe { tile::<S, $height, $vectors>(simd, strip, rows, result, &mut upcoming) },)+
+                    _ => unreachable!(),
+                }
+            };
+        }
+        match vectors {
+            1 => by_height!(1: 1 2 3 4 5 6),
+            3 if panel_vectors(simd) > 2 => by_height!(3: 1 2 3 4 5 6),
+            4 if panel_vectors(simd) > 2 => by_height!(4: 1 2 3 4 5 6),
+            _ => by_height!(2: 1 2 3 4 5 6),
+        }
+        top += height;
+    }
+}
+
+/// # Safety
+/// `result` has `ROWS` rows, whose columns take exactly `VECTORS` vectors. Every run lies within
+/// the panel, and within `strip.left` from each of `rows`. A bias has a value for each column.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    strip: &Strip<'_>,
+    rows: &[usize],
+    result: &mut Matrix<'_>,
+    (upcoming, pace): &mut (*const f32, usize),
+) {
+    let (lanes, stride, first) = (Floats::<S>::LEN, result.stride(), result.as_mut_ptr());
+    let last_count = result.columns() - (VECTORS - 1) * lanes;
+    let count = |vector: usize| if vector + 1 == VECTORS { last_count } else { lanes };
+    let (mut ahead, pace) = (*upcoming, *pace);
+    let mut sums = [[splat(simd, 0.0); VECTORS]; ROWS];
+    // SAFETY: every access is to the result, the bias, the panel or a run of a row.
+    unsafe {
+        let initial = match strip.start {
+            Start::Zero => None,
+            Start::Bias(bias) => Some((bias.as_ptr(), 0)),
+            Start::Existing => Some((first.cast_const(), stride)),
+        };
+        if let Some((from, stride)) = initial {
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] =
+                        load(simd, from.add(row * stride + vector * lanes), count(vector));
+                }
+            }
+        }
+        for run in strip.runs {
+            let left: [*const f32; ROWS] =
+                std::array::from_fn(|row| strip.left.as_ptr().add(rows[row] + run.offset));
+            let mut right = strip.panel.as_ptr().add(run.depth * VECTORS * lanes);
+            for step in 0..run.length {
+                let mut weights = [splat(simd, 0.0); VECTORS];
+                for vector in 0..VECTORS {
+                    weights[vector] = load(simd, right.add(vector * lanes), lanes);
+                }
+                prefetch(ahead);
+                if VECTORS * lanes > 32 {
+                    prefetch(ahead.wrapping_add(pace / 2));
+                }
+                for row in 0..ROWS {
+                    let factor = splat(simd, *left[row].add(step));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]);
+                    }
+                }
+                (right, ahead) = (right.add(VECTORS * lanes), ahead.wrapping_add(pace));
+            }
+        }
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                store(
+                    simd,
+                    sums[row][vector],
+                    first.add(row * stride + vector * lanes),
+                    count(vector),
+                );
+            }
+        }
+    }
+    *upcoming = ahead;
+}

@@ -1,0 +1,139 @@
+//! Elementary functions on vectors. Each passes NaN on, and is within a few units in the last
+//! place unless it says otherwise.
+//!
+//! The polynomials are minimax fits on the stated intervals, highest degree first.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use super::{Floats, Select, Simd, SimdBase, SimdFloat, splat};
+
+/// Adding this to a small float leaves it rounded to an integer, held in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(simd: S, x: Floats<S>, coefficients: [f32; N]) -> Floats<S> {
+    let mut sum = splat(simd, coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, coefficient);
+    }
+    sum
+}
+
+/// 2 to the power of `bias - 127` plus the integer that `rounded` holds.
+#[inline(always)]
+fn power_of_two<S: Simd>(rounded: Floats<S>, bias: u32) -> Floats<S> {
+    Floats::<S>::from_bits((rounded.to_bits() + bias) << 23)
+}
+
+/// `2^x` for `x` from -126 to 127.
+#[inline(always)]
+fn exp2_in_range<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // On [-1/2, 1/2].
+    const FRACTION: [f32; 6] =
+        [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
+    let rounded = x + ROUNDER;
+    polynomial(simd, x - (rounded - ROUNDER), FRACTION) * power_of_two::<S>(rounded, 127)
+}
+
+/// `e^x`. Results under 3e-38 are 0.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // On [-ln(2)/2, ln(2)/2], and doubled so that the power of two cannot overflow first.
+    const TWICE: [f32; 7] =
+        [0.002_762_922, 0.016_737_435, 0.083_336_78, 0.333_330_42, 0.999_999_9, 2.0, 2.0];
+    // The parts of ln(2). The first has so few bits that its product with `whole` is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let rounded = x.mul_add(LOG2_E, ROUNDER);
+    let whole = rounded - ROUNDER;
+    let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x));
+    let result = polynomial(simd, rest, TWICE) * power_of_two::<S>(rounded, 126);
+    let result = x.simd_gt(88.73).select(splat(simd, f32::INFINITY), result);
+    x.simd_lt(-86.6).select(splat(simd, 0.0), result)
+}
+
+#[inline(always)]
+pub(crate) fn relu<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    x.simd_lt(0.0).select(splat(simd, 0.0), x)
+}
+
+#[inline(always)]
+pub(crate) fn max<S: Simd>(a: Floats<S>, b: Floats<S>) -> Floats<S> {
+    (a.simd_lt(b) | b.is_nan()).select(b, a)
+}
+
+#[inline(always)]
+pub(crate) fn min<S: Simd>(a: Floats<S>, b: Floats<S>) -> Floats<S> {
+    (b.simd_lt(a) | b.is_nan()).select(b, a)
+}
+
+/// `scale * sigmoid(x)`
+#[inline(always)]
+pub(crate) fn gated<S: Simd>(simd: S, scale: Floats<S>, x: Floats<S>) -> Floats<S> {
+    scale / (exp(simd, -x) + 1.0)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    gated(simd, splat(simd, 1.0), x)
+}
+
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // tanh(x) / x in x^2, for |x| up to 0.55.
+    const NEAR: [f32; 6] =
+        [-0.006_282_427, 0.021_077_728, -0.053_853_85, 0.133_326_01, -0.333_333_2, 1.0];
+    let size = x.abs();
+    let far = splat(simd, 1.0) - splat(simd, 2.0) / (exp(simd, size + size) + 1.0);
+    size.simd_lt(0.55).select(x * polynomial(simd, x * x, NEAR), far.copysign(x))
+}
+
+#[inline(always)]
+pub(crate) fn erf<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // erf(x) / x in x^2, for |x| up to 0.9.
+    const NEAR: [f32; 6] = [
+        -0.000_609_031_7,
+        0.005_011_955,
+        -0.026_778_905,
+        0.112_821_41,
+        -0.376_125_25,
+        FRAC_2_SQRT_PI,
+    ];
+    // log2(1 - erf(x)) on [0.9, 4].
+    const FAR: [f32; 7] = [
+        0.000_238_898_49,
+        -0.003_995_523_3,
+        0.030_620_91,
+        -0.147_189_72,
+        -0.922_134_8,
+        -1.625_326_9,
+        -0.000_629_528_6,
+    ];
+    let size = x.abs();
+    let far = splat(simd, 1.0) - exp2_in_range(simd, polynomial(simd, size.min(4.0), FAR));
+    size.simd_ge(0.9).select(far.copysign(x), x * polynomial(simd, x * x, NEAR))
+}
+
+/// `x` times the normal distribution's function, to an absolute error of 2e-7 besides rounding.
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // log2 of the probability beyond x, on [0, 6].
+    const TAIL: [f32; 8] = [
+        4.871_625e-6,
+        -2.128_362_6e-5,
+        -0.000_532_731_3,
+        0.007_569_701_4,
+        -0.052_833_24,
+        -0.459_103_02,
+        -1.151_117_1,
+        -0.999_999_76,
+    ];
+    let size = x.abs().min(6.0);
+    (-size).mul_add(exp2_in_range(simd, polynomial(simd, size, TAIL)), relu(simd, x))
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    gated(simd, x, x * (x * x).mul_add(SLOPE * 0.044_715, SLOPE))
+}

@@ -1,0 +1,284 @@
+//! The SIMD layer: the only module that names `fearless_simd` or an instruction set.
+//!
+//! A vector routine is generic over [`Simd`] and entered through [`dispatch!`]. Everything that
+//! it calls on vectors, closures included, must be `#[inline(always)]`: code that is not inlined
+//! is compiled without the instruction set, and runs fifty times slower with no other symptom.
+#![expect(unsafe_code, reason = "vector loads and stores through raw pointers")]
+
+pub(crate) mod math;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub(crate) use fearless_simd::prelude::*;
+use fearless_simd::{Fallback, Level};
+use stepwell_components::{Error, Result, error};
+
+/// A vector of `f32` of the instruction set's own width.
+pub(crate) type Floats<S> = <S as Simd>::f32s;
+
+/// The most lanes in any [`Floats`].
+pub(crate) const MAX_LANES: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Portable(Fallback),
+}
+
+/// An instruction set that this machine has. The default is the fastest.
+#[derive(Clone, Copy, Debug)]
+pub struct InstructionSet(pub(crate) Token);
+
+/// Evaluates `$body` with `$simd` bound to the token of an [`InstructionSet`], in a function that
+/// is compiled for that set.
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        use $crate::simd::Token;
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($simd) => $simd.vectorize(
+                #[inline(always)]
+                move || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($simd) => $simd.vectorize(
+                #[inline(always)]
+                move || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($simd) => $simd.vectorize(
+                #[inline(always)]
+                move || $body,
+            ),
+            Token::Portable($simd) => $crate::simd::out_of_line(
+                #[inline(always)]
+                move || $body,
+            ),
+        }
+    }};
+}
+pub(crate) use dispatch;
+
+/// Keeps the portable routine's registers and stack frame out of the dispatching function.
+#[inline(never)]
+pub(crate) fn out_of_line<R>(routine: impl FnOnce() -> R) -> R {
+    routine()
+}
+
+impl InstructionSet {
+    /// Every set that this machine has, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let level = Level::new();
+        let native = [
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx512().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx2().map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            level.as_neon().map(Token::Neon),
+            Some(Token::Portable(Fallback::new())),
+        ];
+        native.into_iter().flatten().map(Self)
+    }
+
+    /// The `f32` lanes in a vector.
+    pub(crate) fn lanes(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            Floats::<S>::LEN
+        }
+        dispatch!(self, simd => of(simd))
+    }
+
+    /// The columns in a panel of packed weights.
+    pub(crate) fn panel_width(self) -> usize {
+        self.lanes() * dispatch!(self, simd => panel_vectors(simd))
+    }
+}
+
+impl Default for InstructionSet {
+    fn default() -> Self {
+        Self::available().next().expect("the portable set is always available")
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "neon",
+            Token::Portable(_) => "portable",
+        })
+    }
+}
+
+impl FromStr for InstructionSet {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::available().find(|set| set.to_string() == name).ok_or_else(|| {
+            let names: Vec<String> = Self::available().map(|set| set.to_string()).collect();
+            error!(
+                Device,
+                "this machine has no instruction set '{name}', only {}",
+                names.join(", ")
+            )
+        })
+    }
+}
+
+/// The vectors in a row of a panel: six rows of them must fit in the registers, of which AVX-512
+/// and NEON have 32 and the others 16.
+#[inline(always)]
+pub(crate) fn panel_vectors<S: Simd>(_: S) -> usize {
+    if Floats::<S>::LEN == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
+}
+
+#[inline(always)]
+pub(crate) fn splat<S: Simd>(simd: S, value: f32) -> Floats<S> {
+    Floats::<S>::splat(simd, value)
+}
+
+/// Loads the first `count` lanes, and zeros the rest. `count` may be the whole vector.
+///
+/// # Safety
+/// `count` is at most the number of lanes, and that many floats are readable at `from`.
+#[inline(always)]
+pub(crate) unsafe fn load<S: Simd>(simd: S, from: *const f32, count: usize) -> Floats<S> {
+    let lanes = Floats::<S>::LEN;
+    if count == lanes {
+        // SAFETY: the caller promises `count` floats.
+        return Floats::<S>::from_slice(simd, unsafe { std::slice::from_raw_parts(from, lanes) });
+    }
+    let mut padded = [0.0; MAX_LANES];
+    // SAFETY: each arm reads `count` floats, and a token proves that its instructions exist.
+    unsafe {
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => x86::_mm512_storeu_ps(
+                padded.as_mut_ptr(),
+                x86::_mm512_maskz_loadu_ps(!(!0 << count), from),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => x86::_mm256_storeu_ps(
+                padded.as_mut_ptr(),
+                x86::_mm256_maskload_ps(from, first_lanes(count)),
+            ),
+            _ => (0..lanes)
+                .filter(|&lane| lane < count)
+                .for_each(|lane| padded[lane] = *from.add(lane)),
+        }
+    }
+    Floats::<S>::from_slice(simd, &padded[..lanes])
+}
+
+/// Stores the first `count` lanes. `count` may be the whole vector.
+///
+/// # Safety
+/// `count` is at most the number of lanes, and that many floats are writable at `to`.
+#[inline(always)]
+pub(crate) unsafe fn store<S: Simd>(simd: S, vector: Floats<S>, to: *mut f32, count: usize) {
+    let (lanes, from) = (Floats::<S>::LEN, vector.as_slice().as_ptr());
+    // SAFETY: each arm writes `count` floats, and a token proves that its instructions exist.
+    unsafe {
+        match simd.level() {
+            _ if count == lanes => to.copy_from_nonoverlapping(from, lanes),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => {
+                x86::_mm512_mask_storeu_ps(to, !(!0 << count), x86::_mm512_loadu_ps(from))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => {
+                x86::_mm256_maskstore_ps(to, first_lanes(count), x86::_mm256_loadu_ps(from))
+            }
+            _ => (0..lanes)
+                .filter(|&lane| lane < count)
+                .for_each(|lane| *to.add(lane) = *from.add(lane)),
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_lanes(count: usize) -> x86::__m256i {
+    const WINDOW: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&WINDOW[8 - count..][..8]))
+}
+
+/// Loads `count` lanes from `slice[at..]`.
+#[inline(always)]
+pub(crate) fn read<S: Simd>(simd: S, slice: &[f32], at: usize, count: usize) -> Floats<S> {
+    let count = count.min(Floats::<S>::LEN);
+    // SAFETY: the slice has `count` floats.
+    unsafe { load(simd, slice[at..][..count].as_ptr(), count) }
+}
+
+/// Stores `count` lanes at `slice[at..]`.
+#[inline(always)]
+pub(crate) fn write<S: Simd>(
+    simd: S,
+    vector: Floats<S>,
+    slice: &mut [f32],
+    at: usize,
+    count: usize,
+) {
+    let count = count.min(Floats::<S>::LEN);
+    // SAFETY: the slice has `count` floats.
+    unsafe { store(simd, vector, slice[at..][..count].as_mut_ptr(), count) }
+}
+
+/// Runs `$body` with `$at` and `$count` for each vector of `$length` floats. The body is compiled
+/// twice, so that `$count` is a constant everywhere but in the last, partial vector.
+macro_rules! for_each_vector {
+    ($S:ty, $length:expr, |$at:ident, $count:ident| $body:block) => {{
+        let (length, lanes) = ($length, $crate::simd::Floats::<$S>::LEN);
+        let mut $at = 0;
+        while $at + lanes <= length {
+            let $count = lanes;
+            $body
+            $at += lanes;
+        }
+        if $at < length {
+            let $count = length % lanes;
+            $body
+        }
+    }};
+}
+pub(crate) use for_each_vector;
+
+/// `vector`, with `fill` in the lanes from `count` on.
+#[inline(always)]
+pub(crate) fn keep_first<S: Simd>(
+    simd: S,
+    vector: Floats<S>,
+    count: usize,
+    fill: f32,
+) -> Floats<S> {
+    if count == Floats::<S>::LEN {
+        return vector;
+    }
+    S::mask32s::from_bitmask(simd, !(!0 << count)).select(vector, splat(simd, fill))
+}
+
+/// Asks for the line at `address` to be brought into the second-level cache. It may be invalid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}

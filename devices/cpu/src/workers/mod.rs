@@ -1,0 +1,174 @@
+//! The process's worker threads.
+//!
+//! The caller of a split works too, and blocks are claimed from a counter, so a worker that is
+//! late or preempted costs only the block that it holds. Workers start on first need, spin for a
+//! bounded time after each job, and then park.
+#![expect(unsafe_code, reason = "workers borrow a job from the caller's stack")]
+
+mod mailbox;
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+use crossbeam_utils::sync::{Parker, Unparker};
+use stepwell_components::device::Stream;
+
+use self::mailbox::Mailbox;
+
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicPtr, Ordering};
+
+    pub(super) fn pause() -> impl FnMut() {
+        let backoff = crossbeam_utils::Backoff::new();
+        move || backoff.snooze()
+    }
+}
+
+/// Long enough to bridge the serial kernels of a step, and short enough that a session called
+/// every few milliseconds leaves its cores idle in between.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// One bit each in a caller's record of the workers that it has.
+const MOST_WORKERS: usize = u128::BITS as usize;
+
+/// The threads that the process may run at once.
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
+
+struct Job<'a> {
+    work: &'a (dyn Fn(usize, usize) + Sync),
+    blocks: usize,
+    next_block: AtomicUsize,
+    next_worker: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn work_as(&self, worker: usize) {
+        let claim =
+            || Some(self.next_block.fetch_add(1, Ordering::Relaxed)).filter(|&b| b < self.blocks);
+        let run = || std::iter::from_fn(claim).for_each(|block| (self.work)(block, worker));
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(run)) {
+            self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
+        }
+    }
+}
+
+struct Worker {
+    mailbox: CachePadded<Mailbox<Job<'static>>>,
+    thread: OnceLock<Unparker>,
+}
+
+impl Worker {
+    fn wake(&'static self) {
+        let start = || {
+            let parker = Parker::new();
+            let unparker = parker.unparker().clone();
+            // If no thread can be had, offers go unanswered and callers do the work themselves.
+            let _ = std::thread::Builder::new()
+                .name("stepwell-worker".into())
+                .spawn(move || self.serve(&parker));
+            unparker
+        };
+        self.thread.get_or_init(start).unpark();
+    }
+
+    fn serve(&self, parker: &Parker) {
+        let work = |job: &Job<'_>| job.work_as(job.next_worker.fetch_add(1, Ordering::Relaxed));
+        let mut idle_since = Instant::now();
+        loop {
+            let served = (0..64).any(|_| {
+                std::hint::spin_loop();
+                self.mailbox.serve(work)
+            });
+            if served {
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() > SPIN {
+                parker.park();
+                // A token left by an offer that was already served must not restart the spin.
+                if self.mailbox.serve(work) {
+                    idle_since = Instant::now();
+                }
+            }
+        }
+    }
+}
+
+/// The pool. A forked child has none of its parent's threads, so it gets a new one.
+fn pool() -> &'static [Worker] {
+    static POOL: Mutex<(u32, &[Worker])> = Mutex::new((0, &[]));
+    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+    if pool.0 != std::process::id() || pool.1.is_empty() {
+        let worker =
+            |_| Worker { mailbox: CachePadded::new(Mailbox::new()), thread: OnceLock::new() };
+        *pool = (std::process::id(), (0..MOST_WORKERS).map(worker).collect::<Vec<_>>().leak());
+    }
+    pool.1
+}
+
+/// A stream that shares its blocks with whichever workers are free.
+pub(crate) struct PooledStream {
+    threads: usize,
+    workers: &'static [Worker],
+}
+
+impl PooledStream {
+    pub(crate) fn new(threads: usize) -> Self {
+        let threads = threads.min(MOST_WORKERS + 1);
+        Self { threads, workers: &pool()[..(threads.max(cores()) - 1).min(MOST_WORKERS)] }
+    }
+}
+
+/// The workers that have been offered a job. Dropping it waits for them.
+struct Offers<'a> {
+    job: &'a Job<'a>,
+    workers: &'static [Worker],
+    taken: u128,
+}
+
+impl Drop for Offers<'_> {
+    fn drop(&mut self) {
+        for (index, worker) in self.workers.iter().enumerate() {
+            if self.taken >> index & 1 == 1 {
+                // SAFETY: the bit was set when this worker's `offer` of this job returned true.
+                unsafe { worker.mailbox.close(std::ptr::from_ref(self.job).cast()) };
+            }
+        }
+    }
+}
+
+// SAFETY: the counter hands out each block once. The caller is worker 0, and each of the at most
+// `threads - 1` others takes its own number. `Offers` waits for them before `split` returns.
+unsafe impl Stream for PooledStream {
+    fn threads(&self) -> usize {
+        self.threads
+    }
+
+    fn split(&self, blocks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
+        let (next_block, next_worker) = (AtomicUsize::new(0), AtomicUsize::new(1));
+        let job = Job { work, blocks, next_block, next_worker, panic: Mutex::new(None) };
+        let mut offers = Offers { job: &job, workers: self.workers, taken: 0 };
+        for (index, worker) in self.workers.iter().enumerate() {
+            if offers.taken.count_ones() as usize + 1 >= self.threads.min(blocks) {
+                break;
+            }
+            // SAFETY: `offers` borrows the job, and closes the mailbox when it is dropped.
+            if unsafe { worker.mailbox.offer(std::ptr::from_ref(&job).cast()) } {
+                offers.taken |= 1 << index;
+                worker.wake();
+            }
+        }
+        job.work_as(0);
+        drop(offers);
+        if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(payload);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The engine: what is registered once, and applies to every model that it loads.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use bevy_ecs::system::IntoSystem;
+use bevy_ecs::world::World;
+use stepwell_components::{Result, error};
+use stepwell_cpu::InstructionSet;
+use stepwell_formats::onnx::OnnxReader;
+use stepwell_graph::{Backend, Graph};
+use stepwell_systems::{AddedSystem, Outcome, Position};
+
+use crate::{Model, RuntimeManager};
+
+/// Adds behaviour to an engine. Any function that takes `&mut Engine` is one.
+pub trait Plugin {
+    /// Registers the plugin's systems, operators or devices.
+    fn build(self, engine: &mut Engine);
+}
+
+impl<F: FnOnce(&mut Engine)> Plugin for F {
+    fn build(self, engine: &mut Engine) {
+        self(engine);
+    }
+}
+
+/// Plugins, operators and devices. A model keeps what its engine had when it was loaded.
+#[derive(Clone)]
+pub struct Engine {
+    runtimes: Arc<RuntimeManager>,
+    onnx: Arc<OnnxReader>,
+    backends: AHashMap<String, Arc<Backend>>,
+    pub(crate) systems: Vec<AddedSystem>,
+    pub(crate) setups: Vec<Arc<dyn Fn(&mut World) + Send + Sync>>,
+}
+
+impl Engine {
+    /// An engine with the built-in operators, and the CPU's fastest instruction set.
+    pub fn new() -> Self {
+        let (runtimes, onnx) =
+            (Arc::clone(RuntimeManager::global()), Arc::new(OnnxReader::standard()));
+        let mut engine = Self {
+            runtimes,
+            onnx,
+            backends: AHashMap::new(),
+            systems: Vec::new(),
+            setups: Vec::new(),
+        };
+        *engine.backend(stepwell_cpu::NAME) = stepwell_cpu::backend(InstructionSet::default());
+        engine
+    }
+
+    /// Adds a plugin.
+    ///
+    /// ```
+    /// use stepwell::bevy_ecs::prelude::*;
+    /// use stepwell::world::LoopCount;
+    /// use stepwell::{Engine, Stage};
+    ///
+    /// fn stop_after_ten(mut count: Single<&mut LoopCount>) {
+    ///     if count.current() == 10 {
+    ///         count.stop();
+    ///     }
+    /// }
+    ///
+    /// let engine = Engine::new().with_plugin(|engine: &mut Engine| {
+    ///     engine.add_system(Stage::Count, stop_after_ten);
+    /// });
+    /// ```
+    pub fn with_plugin(mut self, plugin: impl Plugin) -> Self {
+        plugin.build(&mut self);
+        self
+    }
+
+    /// Uses `runtimes` in place of the process's manager.
+    pub fn with_runtimes(self, runtimes: Arc<RuntimeManager>) -> Self {
+        Self { runtimes, ..self }
+    }
+
+    /// Replaces the CPU's kernels, added ones too, by the built-in ones for `isa`.
+    pub fn with_instruction_set(mut self, isa: InstructionSet) -> Self {
+        *self.backend(stepwell_cpu::NAME) = stepwell_cpu::backend(isa);
+        self
+    }
+
+    /// Adds a system to every session, each with its own instance. If it returns an error or
+    /// panics, the step fails with its name.
+    pub fn add_system<S, Out, Marker>(
+        &mut self,
+        position: impl Into<Position>,
+        system: S,
+    ) -> &mut Self
+    where
+        S: IntoSystem<(), Out, Marker> + Clone + Send + Sync + 'static,
+        Out: Outcome,
+    {
+        self.systems.push(AddedSystem::new(position, system));
+        self
+    }
+
+    /// Calls `setup` on each session's world once it is spawned, to add resources and components.
+    pub fn add_setup(&mut self, setup: impl Fn(&mut World) + Send + Sync + 'static) -> &mut Self {
+        self.setups.push(Arc::new(setup));
+        self
+    }
+
+    /// The kernels and rewrites of the devices called `name`, to add to.
+    pub fn backend(&mut self, name: &str) -> &mut Backend {
+        Arc::make_mut(self.backends.entry(name.into()).or_default())
+    }
+
+    /// The ONNX reader, to add operators to.
+    pub fn onnx(&mut self) -> &mut OnnxReader {
+        Arc::make_mut(&mut self.onnx)
+    }
+
+    /// The manager of device runtimes.
+    pub fn runtimes(&self) -> &Arc<RuntimeManager> {
+        &self.runtimes
+    }
+
+    /// Reads an ONNX model, with its external data.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
+        Ok(self.model(self.onnx.read_file(path.as_ref())?))
+    }
+
+    /// Reads an ONNX model from memory.
+    pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
+        Ok(self.model(self.onnx.read_bytes(bytes)?))
+    }
+
+    /// Makes a model of a graph.
+    pub fn model(&self, graph: Graph) -> Model {
+        Model::new(self.clone(), graph)
+    }
+
+    pub(crate) fn find_backend(&self, name: &str) -> Result<&Backend> {
+        self.backends
+            .get(name)
+            .map(Arc::as_ref)
+            .ok_or_else(|| error!(Device, "the engine has no kernels for '{name}'"))
+    }
+}
+
+impl Default for Engine {
+    fn default() -> Self {
+        Self::new()
+    }
+}

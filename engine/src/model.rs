@@ -1,0 +1,183 @@
+//! A model: a graph, and the programs compiled from it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ahash::AHashMap;
+use stepwell_components::device::{Device, DeviceRuntime, GraphId, PreparedWeights};
+use stepwell_components::entities::Name;
+use stepwell_components::program::{Carry, Port, Program};
+use stepwell_components::{Result, catch_panic, error};
+use stepwell_graph::{Graph, Target, lower, rewrite};
+
+use crate::{Engine, Session, SessionOptions};
+
+/// The most programs that a model keeps for future sessions.
+const KEPT_PROGRAMS: usize = 8;
+
+/// Everything besides the graph that a program depends on.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Variant {
+    pub device: Device,
+    pub optimize: bool,
+    pub pins: Vec<Name>,
+    pub carries: Vec<Carry>,
+}
+
+struct Compiled {
+    variant: Variant,
+    /// After the rewrites, which carries do not affect.
+    graph: Arc<Graph>,
+    program: Arc<Program>,
+}
+
+/// The positions of a model's inputs or outputs.
+pub(crate) struct Ports {
+    kind: &'static str,
+    pub list: Vec<Port>,
+    by_name: AHashMap<Name, usize>,
+}
+
+impl Ports {
+    fn new<'a>(kind: &'static str, ports: impl Iterator<Item = &'a Port>) -> Self {
+        let list: Vec<Port> = ports.cloned().collect();
+        Self {
+            kind,
+            by_name: list
+                .iter()
+                .enumerate()
+                .rev()
+                .map(|(index, port)| (port.name.clone(), index))
+                .collect(),
+            list,
+        }
+    }
+
+    /// The position of `name`. Callers mostly keep the model's order, so `likely` is tried first.
+    #[inline]
+    pub(crate) fn find(&self, name: &str, likely: usize) -> Result<usize> {
+        if self.list.get(likely).is_some_and(|port| *port.name == *name) {
+            return Ok(likely);
+        }
+        self.by_name.get(name).copied().ok_or_else(|| {
+            let names: Vec<&str> = self.list.iter().map(|port| &*port.name).collect();
+            error!(Invalid, "the model has no {} '{name}'; it has: {}", self.kind, names.join(", "))
+        })
+    }
+}
+
+pub(crate) struct Shared {
+    pub engine: Engine,
+    pub graph: Graph,
+    pub inputs: Ports,
+    pub outputs: Ports,
+    id: GraphId,
+    compiled: Mutex<Vec<Compiled>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.engine.runtimes().clear_graph(self.id);
+    }
+}
+
+/// A graph and its weights. Clones share them, and so do all of its sessions, on any thread.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Shared>);
+
+impl Model {
+    pub(crate) fn new(engine: Engine, graph: Graph) -> Self {
+        let (inputs, outputs) =
+            (Ports::new("input", graph.inputs()), Ports::new("output", graph.outputs()));
+        Self(Arc::new(Shared {
+            engine,
+            graph,
+            inputs,
+            outputs,
+            id: GraphId::unique(),
+            compiled: Mutex::default(),
+        }))
+    }
+
+    /// The inputs, in the model's order.
+    pub fn inputs(&self) -> &[Port] {
+        &self.0.inputs.list
+    }
+
+    /// The outputs, in the model's order.
+    pub fn outputs(&self) -> &[Port] {
+        &self.0.outputs.list
+    }
+
+    /// The graph as it was read or built.
+    pub fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    /// What device runtimes know this model by.
+    pub fn id(&self) -> GraphId {
+        self.0.id
+    }
+
+    /// Opens a session with the default options. The first compiles the model.
+    pub fn session(&self) -> Result<Session> {
+        self.session_with(SessionOptions::default())
+    }
+
+    /// Opens a session.
+    pub fn session_with(&self, options: SessionOptions) -> Result<Session> {
+        Session::new(self.clone(), options)
+    }
+
+    /// The program of `variant`. Sessions that want it at once wait for one compilation.
+    pub(crate) fn program(
+        &self,
+        variant: &Variant,
+        runtime: &dyn DeviceRuntime,
+    ) -> Result<Arc<Program>> {
+        let mut compiled = self.0.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(found) = compiled.iter().find(|compiled| compiled.variant == *variant) {
+            return Ok(Arc::clone(&found.program));
+        }
+        let (engine, weights, host_weights) =
+            (&self.0.engine, runtime.weights(self.0.id), PreparedWeights::default());
+        let device =
+            Target { backend: engine.find_backend(&variant.device.name)?, weights: &weights };
+        let host =
+            Target { backend: engine.find_backend(stepwell_cpu::NAME)?, weights: &host_weights };
+
+        let is_similar = |other: &&Compiled| {
+            Variant { carries: variant.carries.clone(), ..other.variant.clone() } == *variant
+        };
+        let graph = match compiled.iter().find(is_similar) {
+            Some(similar) => Arc::clone(&similar.graph),
+            None => Arc::new(catch_panic(|| self.rewritten(variant, device, host))?),
+        };
+        let program =
+            Arc::new(catch_panic(|| lower(Graph::clone(&graph), &variant.carries, device, host))?);
+        if compiled.len() == KEPT_PROGRAMS {
+            compiled.remove(0);
+        }
+        compiled.push(Compiled { variant: variant.clone(), graph, program: Arc::clone(&program) });
+        Ok(program)
+    }
+
+    fn rewritten(&self, variant: &Variant, device: Target<'_>, host: Target<'_>) -> Result<Graph> {
+        let mut graph = self.0.graph.clone();
+        variant.pins.iter().try_for_each(|name| graph.pin(name))?;
+        if variant.optimize {
+            rewrite::optimize(&mut graph, host)?;
+            device.backend.rewrite(&mut graph)?;
+        }
+        Ok(graph)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish()
+    }
+}

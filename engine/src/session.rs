@@ -1,0 +1,356 @@
+//! A session: one world, for one stream of calls.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Instant;
+
+use bevy_ecs::world::World;
+use stepwell_components::device::Device;
+use stepwell_components::entities::Name;
+use stepwell_components::program::{Carry, CarryMode};
+use stepwell_components::{Result, Tensor, TensorMut, TensorView, ensure, error};
+use stepwell_formats::files;
+use stepwell_systems::{Bindings, CancelToken, MemoryReport, ResizeActor, Results, Scheduler};
+use stepwell_systems::{Settings, Statistics, Strategy};
+
+use crate::Model;
+use crate::model::{Ports, Variant};
+
+/// How a session runs. Set the fields that matter, and take the rest from `Default`.
+#[derive(Clone, Debug)]
+pub struct SessionOptions {
+    /// Where it runs. The default is the CPU.
+    pub device: Device,
+    /// The most threads that a step uses, the caller's included. The default is one a core.
+    pub threads: Option<usize>,
+    /// Whether constants are folded and operators fused. The default is yes.
+    pub optimize: bool,
+    /// How new plans are made.
+    pub strategy: Strategy,
+    /// The most bytes of plans to keep for shapes that may come again. The default is 32 MiB.
+    pub plan_cache_bytes: usize,
+    /// The most bytes of tensors, not counting weights. The default is no limit.
+    pub memory_limit: Option<usize>,
+    /// The seed of random operators. The default differs for each session.
+    pub seed: Option<u64>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            device: Device::new(stepwell_cpu::NAME, 0),
+            threads: None,
+            optimize: true,
+            strategy: Strategy::Auto,
+            plan_cache_bytes: 32 << 20,
+            memory_limit: None,
+            seed: None,
+        }
+    }
+}
+
+/// Runs a model, one step at a time, with its own memory, plans and state.
+///
+/// After a step fails or is cancelled, the session still works and its state is as it was.
+pub struct Session {
+    scheduler: Scheduler,
+    pub(crate) model: Model,
+    variant: Variant,
+    /// Whether `variant` has changed since the scheduler was built.
+    is_stale: bool,
+    settings: Settings,
+    token: CancelToken,
+    deadline: Option<Instant>,
+}
+
+fn build(model: &Model, variant: &Variant, settings: &Settings) -> Result<Scheduler> {
+    let (engine, program) = (&model.0.engine, model.program(variant, &*settings.device)?);
+    let mut scheduler = Scheduler::new(&program, &variant.device, settings, &engine.systems)?;
+    engine.setups.iter().for_each(|setup| setup(scheduler.world()));
+    Ok(scheduler)
+}
+
+impl Session {
+    pub(crate) fn new(model: Model, options: SessionOptions) -> Result<Self> {
+        let settings = Settings {
+            device: model.0.engine.runtimes().get(&options.device)?,
+            threads: options.threads,
+            strategy: options.strategy,
+            plan_cache_bytes: options.plan_cache_bytes,
+            memory_limit: options.memory_limit.unwrap_or(usize::MAX),
+            seed: options.seed.unwrap_or_else(|| ahash::RandomState::new().hash_one(())),
+        };
+        let variant = Variant {
+            device: options.device,
+            optimize: options.optimize,
+            pins: Vec::new(),
+            carries: Vec::new(),
+        };
+        let (mut scheduler, token) = (build(&model, &variant, &settings)?, CancelToken::default());
+        scheduler.set_interrupt(token.clone(), None);
+        Ok(Self { scheduler, model, variant, is_stale: false, settings, token, deadline: None })
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Runs one step. Inputs are read where they lie, and outputs stay valid until the next use
+    /// of the session.
+    #[inline]
+    pub fn run<'a, N: AsRef<str>>(
+        &'a mut self,
+        inputs: impl IntoIterator<Item = (N, TensorView<'a>)>,
+    ) -> Result<Outputs<'a>> {
+        self.run_into(inputs, [] as [(&str, TensorMut<'a>); 0])
+    }
+
+    /// Runs one step, and writes some outputs to the caller's memory. If the step fails, that
+    /// memory holds arbitrary values.
+    #[inline]
+    pub fn run_into<'a, N: AsRef<str>, M: AsRef<str>>(
+        &'a mut self,
+        inputs: impl IntoIterator<Item = (N, TensorView<'a>)>,
+        outputs: impl IntoIterator<Item = (M, TensorMut<'a>)>,
+    ) -> Result<Outputs<'a>> {
+        self.step(Some(1), |model, bindings| {
+            for (position, (name, value)) in inputs.into_iter().enumerate() {
+                bindings.input(model.0.inputs.find(name.as_ref(), position)?, value)?;
+            }
+            for (position, (name, buffer)) in outputs.into_iter().enumerate() {
+                bindings.output(model.0.outputs.find(name.as_ref(), position)?, buffer)?;
+            }
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub(crate) fn step<'a>(
+        &'a mut self,
+        call: Option<u64>,
+        bind: impl FnOnce(&Model, &mut Bindings<'_, 'a>) -> Result,
+    ) -> Result<Outputs<'a>> {
+        self.scheduler()?;
+        let results = self.scheduler.step(call, |bindings| bind(&self.model, bindings))?;
+        Ok(Outputs { results, ports: &self.model.0.outputs, pins: &self.variant.pins })
+    }
+
+    /// The scheduler, rebuilt once for any number of changes to carries and pins.
+    #[inline]
+    fn scheduler(&mut self) -> Result<&mut Scheduler> {
+        if self.is_stale {
+            self.rebuild()?;
+        }
+        Ok(&mut self.scheduler)
+    }
+
+    #[cold]
+    fn rebuild(&mut self) -> Result {
+        let mut scheduler = build(&self.model, &self.variant, &self.settings)?;
+        scheduler.continue_from(&mut self.scheduler)?;
+        scheduler.set_interrupt(self.token.clone(), self.deadline);
+        (self.scheduler, self.is_stale) = (scheduler, false);
+        Ok(())
+    }
+
+    /// Feeds `output` back as `input` from each step to the next, without a copy. If the output
+    /// is that input with more joined to it by `Concat`, it grows in place.
+    ///
+    /// The state starts as zeros of the input's declared shape, where an open size is 0 on the
+    /// axis that grows, that of another input's dimension of the same name, or else 1. Giving the
+    /// input to a step replaces the state.
+    pub fn carry(&mut self, output: &str, input: &str) -> Result {
+        self.add_carry(output, input, CarryMode::Swap)
+    }
+
+    /// Feeds `output` back as `input` after the next step, and then keeps that value, as the
+    /// cache of an encoder must be.
+    pub fn carry_once(&mut self, output: &str, input: &str) -> Result {
+        self.add_carry(output, input, CarryMode::Once)
+    }
+
+    fn add_carry(&mut self, output: &str, input: &str, mode: CarryMode) -> Result {
+        let model = &self.model.0;
+        let carry = Carry {
+            output: model.outputs.find(output, 0)?,
+            input: model.inputs.find(input, 0)?,
+            mode,
+        };
+        let (from, to) =
+            (model.outputs.list[carry.output].dtype, model.inputs.list[carry.input].dtype);
+        ensure!(from == to, Invalid, "cannot carry '{output}' of {from} to '{input}' of {to}");
+        let is_taken = |other: &Carry| other.output == carry.output || other.input == carry.input;
+        ensure!(
+            !self.variant.carries.iter().any(is_taken),
+            Invalid,
+            "'{output}' or '{input}' is carried already"
+        );
+        self.variant.carries.push(carry);
+        self.is_stale = true;
+        Ok(())
+    }
+
+    pub(crate) fn carried_inputs(&self) -> impl Iterator<Item = usize> {
+        self.variant.carries.iter().map(|carry| carry.input)
+    }
+
+    /// A copy of the state of a carried input, unless it has none yet.
+    pub fn state(&mut self, input: &str) -> Result<Option<Tensor>> {
+        let index = self.model.0.inputs.find(input, 0)?;
+        self.scheduler()?.state(index)
+    }
+
+    /// Forgets all carried state, so that the next step starts afresh.
+    pub fn reset_state(&mut self) -> Result {
+        self.scheduler()?.set_states(&[])
+    }
+
+    /// Writes the carried state to a safetensors file, under the names of its inputs. A file that
+    /// exists is replaced only once the new one is whole.
+    pub fn save_state(&mut self, path: impl AsRef<Path>) -> Result {
+        let (model, mut states) = (self.model.clone(), Vec::new());
+        for input in self.carried_inputs().collect::<Vec<_>>() {
+            states.extend(
+                self.scheduler()?.state(input)?.map(|state| (&*model.inputs()[input].name, state)),
+            );
+        }
+        files::write_safetensors(
+            path,
+            &states.iter().map(|(name, state)| (*name, state)).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Replaces the carried state by what [`save_state`](Self::save_state) wrote. If the file
+    /// does not fit, the state stays as it was.
+    pub fn restore_state(&mut self, path: impl AsRef<Path>) -> Result {
+        let states = files::read_safetensors(&path)?;
+        let mut restore = || {
+            let inputs = &self.model.0.inputs;
+            let values =
+                states.iter().map(|(name, state)| Ok((inputs.find(name, 0)?, state.view())));
+            let values = values.collect::<Result<Vec<_>>>()?;
+            self.scheduler()?.set_states(&values)
+        };
+        restore().map_err(|error| error.context(path.as_ref().display()))
+    }
+
+    /// Keeps the tensor called `name` readable among each step's [`Outputs`], whatever is fused
+    /// around it. One in a loop shows the last iteration.
+    pub fn pin(&mut self, name: &str) -> Result {
+        ensure!(
+            self.model.graph().find(name).is_some(),
+            Invalid,
+            "the model has no tensor '{name}'"
+        );
+        if !self.variant.pins.iter().any(|pin| **pin == *name) {
+            self.variant.pins.push(name.into());
+            self.is_stale = true;
+        }
+        Ok(())
+    }
+
+    /// Undoes [`pin`](Self::pin).
+    pub fn unpin(&mut self, name: &str) {
+        let count = self.variant.pins.len();
+        self.variant.pins.retain(|pin| **pin != *name);
+        self.is_stale |= self.variant.pins.len() < count;
+    }
+
+    /// The token that stops this session's steps.
+    pub fn cancel_token(&self) -> CancelToken {
+        self.token.clone()
+    }
+
+    /// Fails any step that is still running at `deadline`, between two kernels or iterations.
+    pub fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.deadline = deadline;
+        self.scheduler.set_interrupt(self.token.clone(), deadline);
+    }
+
+    /// Starts the random sequence again, from `seed`.
+    pub fn set_seed(&mut self, seed: u64) {
+        self.scheduler.set_seed(seed);
+    }
+
+    /// Grows the arena to `bytes` now, so that no later step has to. [`memory`](Self::memory)
+    /// tells what a session needed for its largest input.
+    pub fn reserve(&mut self, bytes: usize) -> Result {
+        self.scheduler()?.reserve(bytes)
+    }
+
+    /// Gives back the arena, the outputs and the cached plans. Carried state stays.
+    pub fn trim(&mut self) {
+        self.scheduler.trim();
+    }
+
+    /// Where the session's memory is.
+    pub fn memory(&mut self) -> MemoryReport {
+        self.scheduler.memory()
+    }
+
+    /// Counts of the scheduling work so far.
+    pub fn statistics(&self) -> Statistics {
+        self.scheduler.statistics()
+    }
+
+    /// The steps that have finished.
+    pub fn total_steps(&self) -> u64 {
+        self.scheduler.loop_count().total()
+    }
+
+    /// The thread on which [`Strategy::Pipeline`] infers and resizes. It starts on first need.
+    pub fn resize_actor(&mut self) -> Result<ResizeActor> {
+        self.scheduler()?.resize_actor()
+    }
+
+    /// The world. Changing the carries or pins spawns a new one, on which setups run again.
+    pub fn world(&mut self) -> Result<&mut World> {
+        Ok(self.scheduler()?.world())
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("model", &self.model).finish_non_exhaustive()
+    }
+}
+
+/// The outputs and pinned tensors of a step.
+///
+/// They are dense, except that an output that is an input lies as it was given, and a carried
+/// cache that grows in place is strided.
+#[derive(Clone, Copy)]
+pub struct Outputs<'a> {
+    pub(crate) results: Results<'a>,
+    ports: &'a Ports,
+    pins: &'a [Name],
+}
+
+impl<'a> Outputs<'a> {
+    /// The output or pinned tensor called `name`.
+    pub fn get(&self, name: &str) -> Result<TensorView<'a>> {
+        let pinned = self
+            .pins
+            .iter()
+            .position(|pin| **pin == *name)
+            .map(|position| self.ports.list.len() + position);
+        let index = pinned.map_or_else(|| self.ports.find(name, 0), Ok)?;
+        self.results
+            .get(index)
+            .ok_or_else(|| error!(Invalid, "'{name}' is in a branch or loop that did not run"))
+    }
+
+    /// The outputs in the model's order, then the pinned tensors that were computed.
+    pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
+        let (results, names) =
+            (self.results, self.ports.list.iter().map(|port| &port.name).chain(self.pins));
+        names.enumerate().filter_map(move |(index, name)| Some((&**name, results.get(index)?)))
+    }
+}
+
+impl fmt::Debug for Outputs<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}

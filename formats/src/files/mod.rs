@@ -1,0 +1,47 @@
+//! Tensor files: NumPy's `.npy` and `.npz`, `.safetensors`, and ONNX's `.pb`.
+
+mod numpy;
+mod safetensors;
+
+use std::fs;
+use std::io::Cursor;
+use std::path::Path;
+
+use stepwell_components::{Error, Result, Tensor, TensorView, bail};
+
+/// Reads every tensor of a file, whose extension tells its format. The one tensor of a `.npy`
+/// file has an empty name.
+pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
+    let path = path.as_ref();
+    let read = || match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("npy") => Ok(vec![(String::new(), numpy::read_array(&fs::read(path)?[..])?)]),
+        Some("npz") => numpy::read_archive(Cursor::new(fs::read(path)?)),
+        Some("safetensors") => safetensors::read(&fs::read(path)?),
+        Some("pb") => Ok(vec![crate::onnx::read_tensor(fs::read(path)?, path)?]),
+        _ => bail!(Format, "expected a .npy, .npz, .safetensors or .pb file"),
+    };
+    read().map_err(|error| error.context(path.display()))
+}
+
+/// Writes a `.npy` file.
+pub fn write_npy(path: impl AsRef<Path>, tensor: TensorView<'_>) -> Result {
+    let path = path.as_ref();
+    let write = || {
+        let mut bytes = Vec::new();
+        numpy::write_array(&mut bytes, &tensor.to_tensor()?)?;
+        Ok::<_, Error>(fs::write(path, bytes)?)
+    };
+    write().map_err(|error| error.context(path.display()))
+}
+
+/// Writes a `.safetensors` file. One that exists is replaced only once the new one is whole.
+pub fn write_safetensors(path: impl AsRef<Path>, tensors: &[(&str, &Tensor)]) -> Result {
+    safetensors::write(path.as_ref(), tensors)
+        .map_err(|error| error.context(path.as_ref().display()))
+}
+
+/// Reads a `.safetensors` file, whatever its extension.
+pub fn read_safetensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
+    let read = || safetensors::read(&fs::read(&path)?);
+    read().map_err(|error: Error| error.context(path.as_ref().display()))
+}

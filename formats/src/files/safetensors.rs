@@ -1,0 +1,56 @@
+//! The safetensors format.
+
+use std::path::Path;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use stepwell_components::{DType, Error, Result, Tensor, error};
+
+fn stored_type(dtype: DType) -> Dtype {
+    match dtype {
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::Bool => Dtype::BOOL,
+        DType::I8 => Dtype::I8,
+        DType::I16 => Dtype::I16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::U8 => Dtype::U8,
+        DType::U16 => Dtype::U16,
+        DType::U32 => Dtype::U32,
+        DType::U64 => Dtype::U64,
+    }
+}
+
+fn convert(error: SafeTensorError) -> Error {
+    match error {
+        SafeTensorError::IoError(error) => error.into(),
+        error => error!(Format, "not a safetensors file: {error}"),
+    }
+}
+
+pub(super) fn read(bytes: &[u8]) -> Result<Vec<(String, Tensor)>> {
+    let mut entries = SafeTensors::deserialize(bytes).map_err(convert)?.tensors();
+    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    let read = |(name, view): (String, TensorView<'_>)| {
+        let dtype = DType::ALL.iter().copied().find(|&dtype| stored_type(dtype) == view.dtype());
+        let dtype = dtype.ok_or_else(|| {
+            error!(Unsupported, "'{name}': type {} is not supported", view.dtype())
+        })?;
+        Ok((name, Tensor::from_bytes(dtype, view.shape(), view.data())?))
+    };
+    entries.into_iter().map(read).collect()
+}
+
+pub(super) fn write(path: &Path, tensors: &[(&str, &Tensor)]) -> Result {
+    let mut views = Vec::new();
+    for &(name, tensor) in tensors {
+        let view =
+            TensorView::new(stored_type(tensor.dtype()), tensor.shape().to_vec(), tensor.bytes());
+        views.push((name, view.map_err(convert)?));
+    }
+    // The library writes a file beside the target, and renames it.
+    safetensors::serialize_to_file(views, None, path).map_err(convert)
+}

@@ -1,0 +1,139 @@
+//! ONNX's tensors, types and shapes.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Component, Path, PathBuf};
+
+use bytemuck::{Pod, cast_slice};
+use stepwell_components::program::Dim;
+use stepwell_components::{DType, Error, Result, Tensor, bail, byte_size, ensure, error};
+use stepwell_graph::ops::rules::sizes;
+
+use super::proto;
+
+/// The type with ONNX's number `code`.
+pub(super) fn dtype(code: i64) -> Result<DType> {
+    Ok(match code {
+        1 => DType::F32,
+        2 => DType::U8,
+        3 => DType::I8,
+        4 => DType::U16,
+        5 => DType::I16,
+        6 => DType::I32,
+        7 => DType::I64,
+        9 => DType::Bool,
+        10 => DType::F16,
+        11 => DType::F64,
+        12 => DType::U32,
+        13 => DType::U64,
+        16 => DType::BF16,
+        8 => bail!(Unsupported, "strings are not supported"),
+        14 | 15 => bail!(Unsupported, "complex numbers are not supported"),
+        17.. => bail!(
+            Unsupported,
+            "floats of 8 bits or fewer and integers of 4 or fewer are not supported"
+        ),
+        _ => bail!(Format, "{code} is not an element type"),
+    })
+}
+
+/// The declared shape, if there is one. Exporters write an open size as nothing, -1 or `?`.
+pub(super) fn declared_dims(declaration: &proto::Declaration) -> Option<Vec<Dim>> {
+    let dim = |dim: &proto::Dimension| match (dim.size.map(usize::try_from), &dim.name[..]) {
+        (Some(Ok(size)), _) => Dim::Fixed(size),
+        (_, "" | "?") => Dim::Any,
+        (_, name) => name.into(),
+    };
+    Some(declaration.kind.as_ref()?.tensor.as_ref()?.shape.as_ref()?.dims.iter().map(dim).collect())
+}
+
+/// Reads a tensor of the file at `owner`, if it came from one.
+pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tensor> {
+    let (dtype, shape) = (dtype(tensor.dtype.into())?, sizes(&tensor.dims)?);
+    let mut result = if tensor.location == 1 {
+        read_external(tensor, dtype, &shape, owner)?
+    } else if !tensor.raw.is_empty() {
+        Tensor::from_bytes(dtype, &shape, &tensor.raw)?
+    } else {
+        let bytes = match dtype {
+            DType::F32 => low_bytes(&tensor.floats, dtype),
+            DType::F64 => low_bytes(&tensor.doubles, dtype),
+            DType::I64 => low_bytes(&tensor.int64s, dtype),
+            DType::U32 | DType::U64 => low_bytes(&tensor.uint64s, dtype),
+            _ => low_bytes(&tensor.int32s, dtype),
+        };
+        Tensor::from_bytes(dtype, &shape, &bytes)?
+    };
+    if dtype == DType::Bool {
+        result.bytes_mut().iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
+    }
+    Ok(result)
+}
+
+/// As many of the low bytes of each value as `dtype` has.
+fn low_bytes<T: Pod>(values: &[T], dtype: DType) -> Vec<u8> {
+    cast_slice::<T, u8>(values)
+        .chunks_exact(size_of::<T>())
+        .flat_map(|value| &value[..dtype.size()])
+        .copied()
+        .collect()
+}
+
+/// The data is copied, not mapped: a mapped file that is later cut short would kill the host.
+fn read_external(
+    tensor: &proto::Tensor,
+    dtype: DType,
+    shape: &[usize],
+    owner: Option<&Path>,
+) -> Result<Tensor> {
+    let entry =
+        |key| tensor.external.iter().find(|entry| entry.key == key).map(|entry| &entry.value[..]);
+    let number = |key| {
+        entry(key)
+            .map(|text| text.parse::<u64>().map_err(|_| error!(Format, "its {key} is '{text}'")))
+            .transpose()
+    };
+    let location =
+        entry("location").ok_or_else(|| error!(Format, "its external data has no location"))?;
+    let owner = owner.ok_or_else(|| {
+        error!(Format, "its data is in '{location}', so the model must be loaded from its path")
+    })?;
+    let (offset, bytes) = (number("offset")?.unwrap_or(0), byte_size(dtype, shape)? as u64);
+    let length = number("length")?.filter(|&length| length > 0).unwrap_or(bytes);
+    ensure!(
+        length == bytes,
+        Format,
+        "{dtype} {shape:?} needs {bytes} bytes, but its length is {length}"
+    );
+
+    let read = || {
+        let mut file = File::open(locate(location, owner)?)?;
+        let size = file.metadata()?.len();
+        ensure!(
+            offset.saturating_add(bytes) <= size,
+            Format,
+            "it has {size} bytes, too few for {bytes} at {offset}"
+        );
+        let mut result = Tensor::zeros(dtype, shape)?;
+        file.seek(SeekFrom::Start(offset))?;
+        file.read_exact(result.bytes_mut())?;
+        Ok(result)
+    };
+    read().map_err(|error: Error| error.context(format_args!("external data '{location}'")))
+}
+
+/// Finds external data, which must be a file under the model's folder. Hugging Face's cache links
+/// both files into one store, so the folder that the model really is in counts too.
+fn locate(location: &str, model: &Path) -> Result<PathBuf> {
+    let stays_inside = Path::new(location)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(stays_inside, Format, "it is outside the model's folder");
+    let folder = std::path::absolute(model)?.with_file_name("");
+    let (path, real_folder) =
+        (folder.join(location).canonicalize()?, model.canonicalize()?.with_file_name(""));
+    let is_inside = path.starts_with(folder.canonicalize()?) || path.starts_with(real_folder);
+    ensure!(is_inside, Format, "it links to outside the model's folder");
+    ensure!(path.is_file(), Format, "it is not a file");
+    Ok(path)
+}

@@ -1,0 +1,159 @@
+//! `stepwell check`
+
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use serde::Deserialize;
+use stepwell::{Error, Result, Session, Tensor, TensorView, bail, ensure, error};
+
+use crate::inputs::{numbered, read_numbered, views};
+use crate::options::EngineOptions;
+use crate::progress;
+
+const MODEL_FILE: &str = "model.onnx";
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Folders that hold model.onnx and test_data_set_N, or folders of such folders
+    #[arg(required = true, value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+/// A model's `data.json`. An element passes if `|actual - expected| <= atol + rtol * |expected|`.
+#[derive(Deserialize)]
+#[serde(default)]
+struct Tolerances {
+    rtol: f64,
+    atol: f64,
+    /// A label for each case.
+    cases: Vec<String>,
+}
+
+/// The tolerances of ONNX's own tests.
+impl Default for Tolerances {
+    fn default() -> Self {
+        Self { rtol: 1e-3, atol: 1e-7, cases: Vec::new() }
+    }
+}
+
+impl Tolerances {
+    fn read(folder: &Path) -> Result<Self> {
+        match std::fs::read_to_string(folder.join("data.json")) {
+            Ok(text) => serde_json::from_str(text.trim_start_matches('\u{feff}'))
+                .map_err(|error| error!(Format, "data.json: {error}")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) => Err(Error::from(error).context("data.json")),
+        }
+    }
+
+    /// Returns the largest difference.
+    fn compare(&self, actual: TensorView<'_>, expected: &Tensor) -> Result<f64> {
+        let (got, wanted) =
+            ((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()));
+        ensure!(
+            got == wanted,
+            Invalid,
+            "expected {} {:?}, got {} {:?}",
+            wanted.0,
+            wanted.1,
+            got.0,
+            got.1
+        );
+        let (values, expected_values) = (actual.to_f64()?, expected.view().to_f64()?);
+        let (dense, size) = (actual.to_tensor()?, got.0.size());
+        let (mut largest, mut wrong) = (0f64, Vec::new());
+        for (index, (&value, &wanted)) in values.iter().zip(&expected_values).enumerate() {
+            let difference = (value - wanted).abs();
+            let passes = match got.0.is_float() {
+                true if wanted.is_finite() => difference <= self.atol + self.rtol * wanted.abs(),
+                true => value == wanted || value.is_nan() && wanted.is_nan(),
+                false => {
+                    dense.bytes()[index * size..][..size]
+                        == expected.bytes()[index * size..][..size]
+                }
+            };
+            largest = largest.max(difference);
+            wrong.extend((!passes).then_some(index));
+        }
+        let Some(&first) = wrong.first() else { return Ok(largest) };
+        let (count, total, wanted, value) =
+            (wrong.len(), values.len(), expected_values[first], values[first]);
+        bail!(
+            Invalid,
+            "{count} of {total} elements differ, by up to {largest:.2e}; at {first}, expected {wanted}, got {value}"
+        )
+    }
+}
+
+/// `folder` if it holds a model, or else its subfolders that do.
+fn model_folders(folder: &Path) -> Result<Vec<PathBuf>> {
+    if folder.join(MODEL_FILE).exists() {
+        return Ok(vec![folder.to_owned()]);
+    }
+    let entries =
+        folder.read_dir().map_err(|error| Error::from(error).context(folder.display()))?;
+    let mut found = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    found.retain(|path| path.join(MODEL_FILE).exists());
+    ensure!(
+        !found.is_empty(),
+        Invalid,
+        "{}: there is no {MODEL_FILE} in it or its subfolders",
+        folder.display()
+    );
+    found.sort();
+    Ok(found)
+}
+
+pub(crate) fn check(arguments: &Arguments, out: &mut impl Write) -> Result {
+    let folders = arguments
+        .folders
+        .iter()
+        .map(|folder| model_folders(folder))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
+    let (bar, mut passed, mut failed) = (progress::bar(folders.len() as u64, "models"), 0, 0);
+    bar.tick();
+    for folder in &folders {
+        let results = check_model(folder, &arguments.engine)
+            .unwrap_or_else(|error| vec![(folder.display().to_string(), Err(error))]);
+        for (label, result) in results {
+            *if result.is_ok() { &mut passed } else { &mut failed } += 1;
+            bar.suspend(|| match result {
+                Ok(largest) => writeln!(out, "ok    {label}: differs by up to {largest:.2e}"),
+                Err(error) => writeln!(out, "FAIL  {label}: {error}"),
+            })?;
+        }
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    writeln!(out, "{passed} passed, {failed} failed")?;
+    ensure!(failed == 0, Invalid, "the check failed");
+    Ok(())
+}
+
+/// The label and result of each case. All run on one session, as a program's calls would.
+fn check_model(folder: &Path, options: &EngineOptions) -> Result<Vec<(String, Result<f64>)>> {
+    let (tolerances, cases) = (Tolerances::read(folder)?, numbered(folder, "test_data_set")?);
+    ensure!(!cases.is_empty(), Invalid, "it has no test_data_set_N folder");
+    let mut session = options.open(&folder.join(MODEL_FILE))?;
+    let check = |(number, case): (usize, PathBuf)| {
+        let label =
+            tolerances.cases.get(number).map_or_else(|| format!("case {number}"), String::clone);
+        (format!("{} ({label})", folder.display()), check_case(&mut session, &case, &tolerances))
+    };
+    Ok(cases.into_iter().map(check).collect())
+}
+
+fn check_case(session: &mut Session, case: &Path, tolerances: &Tolerances) -> Result<f64> {
+    let inputs = read_numbered(case, "input", session.model().inputs())?;
+    let expected = read_numbered(case, "output", session.model().outputs())?;
+    ensure!(!expected.is_empty(), Invalid, "it has no output_N file");
+    let outputs = session.run(views(&inputs, &[], true))?;
+    expected.iter().try_fold(0f64, |largest, (name, expected)| {
+        let difference = tolerances.compare(outputs.get(name)?, expected);
+        Ok(largest.max(difference.map_err(|error| error.context(format_args!("output '{name}'")))?))
+    })
+}

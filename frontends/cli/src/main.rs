@@ -1,0 +1,48 @@
+//! The `stepwell` command. It exits with 0 when done, 1 if a model, an input or a check failed,
+//! and 2 on wrong usage.
+
+mod commands;
+mod inputs;
+mod options;
+mod progress;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::commands::{bench, check, devices, inspect, run};
+
+/// Runs, checks, times and inspects ONNX models.
+#[derive(Parser)]
+#[command(name = "stepwell", version)]
+enum Command {
+    /// Run a model and summarise its outputs
+    Run(run::Arguments),
+    /// Compare models in the ONNX model-zoo layout with their expected outputs
+    Check(check::Arguments),
+    /// Measure a model's latency
+    Bench(bench::Arguments),
+    /// Show a model's inputs, outputs, kernels and memory
+    Inspect(inspect::Arguments),
+    /// List the device runtimes
+    Devices,
+}
+
+fn main() -> ExitCode {
+    let out = &mut std::io::stdout().lock();
+    let outcome = match Command::parse() {
+        Command::Run(arguments) => run::run(&arguments, out),
+        Command::Check(arguments) => check::check(&arguments, out),
+        Command::Bench(arguments) => bench::bench(&arguments, out),
+        Command::Inspect(arguments) => inspect::inspect(&arguments, out),
+        Command::Devices => devices::devices(out),
+    };
+    match outcome.and_then(|()| Ok(out.flush()?)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

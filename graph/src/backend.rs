@@ -1,0 +1,99 @@
+//! What a device contributes to compiling: its rewrites and its kernels.
+
+use std::any::TypeId;
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use stepwell_components::device::PreparedWeights;
+use stepwell_components::kernel::KernelMod;
+use stepwell_components::op::{Op, Operator};
+use stepwell_components::{DType, Result, Tensor, error};
+
+use crate::Graph;
+
+/// What is known of a node when its kernel is chosen.
+#[derive(Clone, Copy)]
+pub struct KernelRequest<'a> {
+    /// The type of each input.
+    pub dtypes: &'a [DType],
+    /// The elements of each input that is a constant.
+    pub constants: &'a [Option<&'a Arc<Tensor>>],
+    /// Where to keep packed forms of those constants.
+    pub weights: &'a PreparedWeights,
+}
+
+type Factory = Arc<dyn Fn(&Op, &KernelRequest<'_>) -> Result<KernelMod> + Send + Sync>;
+type Rewrite = Arc<dyn Fn(&mut Graph) -> Result + Send + Sync>;
+
+/// One kind of device's kernels and rewrites.
+///
+/// Every backend needs a kernel for [`Export`](crate::ops::Export), which the engine also uses
+/// to change layouts, and one for [`Publish`](crate::ops::Publish).
+#[derive(Clone, Default)]
+pub struct Backend {
+    kernels: AHashMap<TypeId, Factory>,
+    rewrites: Vec<Rewrite>,
+}
+
+impl Backend {
+    /// Sets how kernels are made for the operator `T`, replacing any earlier way.
+    pub fn add_kernel<T: Operator>(
+        &mut self,
+        make: impl Fn(&T, &KernelRequest<'_>) -> Result<KernelMod> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let factory = move |op: &Op, request: &KernelRequest<'_>| {
+            make(op.downcast().expect("factories are looked up by type"), request)
+        };
+        self.kernels.insert(TypeId::of::<T>(), Arc::new(factory));
+        self
+    }
+
+    /// Adds a rewrite that runs after the neutral ones, and after those added before it.
+    pub fn add_rewrite(
+        &mut self,
+        rewrite: impl Fn(&mut Graph) -> Result + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.rewrites.push(Arc::new(rewrite));
+        self
+    }
+
+    /// Runs the backend's rewrites.
+    pub fn rewrite(&self, graph: &mut Graph) -> Result {
+        self.rewrites.iter().try_for_each(|rewrite| rewrite(graph))
+    }
+
+    /// Makes the kernel for `op`.
+    pub fn kernel(&self, op: &Op, request: &KernelRequest<'_>) -> Result<KernelMod> {
+        let factory = self.kernels.get(&op.as_any().type_id());
+        factory.ok_or_else(|| error!(Unsupported, "the device has no kernel for it"))?(op, request)
+    }
+}
+
+/// A backend, with the place where it keeps one model's weights.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    /// The kernels.
+    pub backend: &'a Backend,
+    /// The model's packed weights.
+    pub weights: &'a PreparedWeights,
+}
+
+impl Target<'_> {
+    /// Makes the kernel for `op` on inputs of these types and constant values.
+    pub fn kernel<'t>(
+        &self,
+        op: &Op,
+        inputs: impl Iterator<Item = (DType, Option<&'t Arc<Tensor>>)>,
+    ) -> Result<KernelMod> {
+        type List<T> = smallvec::SmallVec<[T; 4]>;
+        let (dtypes, constants): (List<_>, List<_>) = inputs.unzip();
+        let request =
+            KernelRequest { dtypes: &dtypes, constants: &constants, weights: self.weights };
+        self.backend.kernel(op, &request)
+    }
+
+    /// The kernel that copies a tensor of any type to another layout.
+    pub fn copy(&self) -> Result<KernelMod> {
+        self.kernel(&crate::ops::Export.into(), [(DType::U8, None)].into_iter())
+    }
+}

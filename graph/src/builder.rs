@@ -1,0 +1,269 @@
+//! Building a graph node by node.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use stepwell_components::entities::{Name, Origin};
+use stepwell_components::op::Op;
+use stepwell_components::program::{Dim, Port};
+use stepwell_components::{DType, Element, Result, Tensor, ensure, error};
+
+use crate::ops::{Gate, LoopEntrance, LoopExit, Merge};
+use crate::{Graph, Node, Scope, ValueId, ValueInfo};
+
+/// What the body of a loop is given.
+#[derive(Clone, Debug)]
+pub struct LoopBody {
+    /// The iteration number, an `i64` scalar that counts from 0.
+    pub iteration: ValueId,
+    /// The carried values.
+    pub carried: Vec<ValueId>,
+}
+
+/// What the body of a loop gives back.
+#[derive(Clone, Debug, Default)]
+pub struct LoopResults {
+    /// Whether to turn again. Without it, the loop runs all its trips.
+    pub again: Option<ValueId>,
+    /// The carried values for the next iteration.
+    pub carried: Vec<ValueId>,
+    /// Values to stack along a new first axis, each with its shape for a loop that never turns.
+    pub scanned: Vec<(ValueId, Vec<usize>)>,
+}
+
+/// Builds a [`Graph`], checking types as it goes. Shapes are checked when the graph runs.
+#[derive(Debug, Default)]
+pub struct GraphBuilder {
+    pub(crate) graph: Graph,
+    /// The open scopes inside the root, innermost last.
+    pub(crate) scopes: Vec<Scope>,
+    pub(crate) origin: Option<Origin>,
+    after: Vec<ValueId>,
+}
+
+impl GraphBuilder {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares an input. Each dimension is a size, a name, or a [`Dim`].
+    pub fn input<D: Into<Dim>>(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        dims: impl IntoIterator<Item = D>,
+    ) -> ValueId {
+        let dims = Some(dims.into_iter().map(Into::into).collect());
+        self.declare_input(Port { name: name.into(), dtype, dims })
+    }
+
+    /// Declares an input, whose rank may be unknown.
+    pub fn declare_input(&mut self, port: Port) -> ValueId {
+        let (name, dtype) = (port.name.clone(), port.dtype);
+        let value = self.graph.add_value(ValueInfo {
+            name,
+            is_named: true,
+            dtype,
+            constant: None,
+            scope: Scope::Root,
+        });
+        self.graph.inputs.push((port, value));
+        value
+    }
+
+    /// Declares an output.
+    pub fn output(&mut self, name: &str, value: ValueId) -> Result {
+        self.declare_output(name, value, None)
+    }
+
+    /// Declares an output, with a shape that is reported but not enforced.
+    pub fn declare_output(&mut self, name: &str, value: ValueId, dims: Option<Vec<Dim>>) -> Result {
+        ensure!(self.scopes.is_empty(), Invalid, "output '{name}' is declared in a branch or loop");
+        let dtype = self.visible(value)?.dtype;
+        self.graph.outputs.push((Port { name: name.into(), dtype, dims }, value));
+        Ok(())
+    }
+
+    /// Adds a constant.
+    pub fn constant(&mut self, tensor: impl Into<Arc<Tensor>>) -> ValueId {
+        let tensor: Arc<Tensor> = tensor.into();
+        let name = format!("constant_{}", self.graph.values.len()).into();
+        let dtype = tensor.dtype();
+        self.graph.add_value(ValueInfo {
+            name,
+            is_named: false,
+            dtype,
+            constant: Some(tensor),
+            scope: Scope::Root,
+        })
+    }
+
+    /// Adds a constant of rank 0.
+    pub fn scalar<T: Element>(&mut self, value: T) -> ValueId {
+        self.constant(Tensor::scalar(value))
+    }
+
+    /// Adds a constant list of `i64`, such as a shape or axes.
+    pub fn integers(&mut self, values: &[i64]) -> ValueId {
+        self.constant(Tensor::vector(values))
+    }
+
+    /// Names a value, so that it can be pinned.
+    pub fn name(&mut self, value: ValueId, name: impl Into<Name>) {
+        let info = &mut self.graph.values[value.index()];
+        (info.name, info.is_named) = (name.into(), true);
+    }
+
+    /// Attributes the nodes added from now on to `origin`, and returns the one that held before.
+    /// Without one, nodes are named after their operator and position.
+    pub fn set_origin(&mut self, origin: Option<Origin>) -> Option<Origin> {
+        std::mem::replace(&mut self.origin, origin)
+    }
+
+    /// Orders the next node after the one that computes `value`.
+    pub fn after(&mut self, value: ValueId) -> &mut Self {
+        self.after.push(value);
+        self
+    }
+
+    /// The graph so far.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Adds a node, and returns its first output.
+    pub fn apply(&mut self, op: impl Into<Op>, inputs: &[ValueId]) -> Result<ValueId> {
+        let outputs = self.apply_many(op, inputs)?;
+        outputs.first().copied().ok_or_else(|| error!(Invalid, "the operator has no output"))
+    }
+
+    /// Adds a node, and returns all its outputs.
+    pub fn apply_many(
+        &mut self,
+        op: impl Into<Op>,
+        inputs: &[ValueId],
+    ) -> Result<SmallVec<[ValueId; 1]>> {
+        let op = op.into();
+        let origin = self.origin_of(&op);
+        for &value in inputs.iter().chain(&self.after) {
+            self.visible(value).map_err(|error| origin.blame(error))?;
+        }
+        self.push(op, origin, inputs)
+    }
+
+    /// Adds an `If`: only the side that `condition` picks is planned and run.
+    pub fn branch(
+        &mut self,
+        condition: ValueId,
+        mut side: impl FnMut(&mut Self, bool) -> Result<Vec<ValueId>>,
+    ) -> Result<Vec<ValueId>> {
+        let gate = self.apply(Gate, &[condition])?;
+        let mut build = |when| {
+            self.within(Scope::Branch(gate, when), |builder| {
+                let results = side(builder, when)?;
+                results.iter().try_for_each(|&result| builder.visible(result).map(drop))?;
+                Ok(results)
+            })
+        };
+        let (taken, otherwise) = (build(true)?, build(false)?);
+        let (count, other) = (taken.len(), otherwise.len());
+        ensure!(count == other, Invalid, "one branch has {count} results and the other {other}");
+        let merge = |(a, b)| Ok(self.push_unchecked(Merge, &[gate, a, b])?[0]);
+        taken.into_iter().zip(otherwise).map(merge).collect()
+    }
+
+    /// Adds a `Loop` of at most `trips` iterations, which is entered only if `enter` holds.
+    /// Returns the final carried values, then the stacked ones.
+    pub fn repeat(
+        &mut self,
+        trips: ValueId,
+        enter: Option<ValueId>,
+        initial: &[ValueId],
+        body: impl FnOnce(&mut Self, LoopBody) -> Result<LoopResults>,
+    ) -> Result<Vec<ValueId>> {
+        let always = self.scalar(true);
+        let inputs = [&[trips, enter.unwrap_or(always)], initial].concat();
+        let given = self.apply_many(LoopEntrance, &inputs)?;
+        let (iteration, scope) = (given[0], Scope::Body(given[0]));
+        given.iter().for_each(|value| self.graph.values[value.index()].scope = scope);
+
+        let (inputs, declared) = self.within(scope, |builder| {
+            let results = body(builder, LoopBody { iteration, carried: given[1..].to_vec() })?;
+            let dtypes = |values: &[ValueId]| -> Result<Vec<DType>> {
+                values.iter().map(|&value| Ok(builder.visible(value)?.dtype)).collect()
+            };
+            let (before, next) = (dtypes(initial)?, dtypes(&results.carried)?);
+            ensure!(
+                before == next,
+                Invalid,
+                "the loop takes {before:?} but its body gives {next:?}"
+            );
+            let (scanned, declared): (Vec<_>, Vec<_>) = results.scanned.into_iter().unzip();
+            let control = vec![iteration, results.again.unwrap_or(always)];
+            let inputs = [control, results.carried, scanned].concat();
+            dtypes(&inputs)?;
+            Ok((inputs, declared))
+        })?;
+        Ok(self.push_unchecked(LoopExit { declared }, &inputs)?.into_vec())
+    }
+
+    /// Ends the building.
+    pub fn finish(self) -> Graph {
+        self.graph
+    }
+
+    fn within<T>(&mut self, scope: Scope, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.scopes.push(scope);
+        let result = build(self);
+        self.scopes.pop();
+        result
+    }
+
+    fn visible(&self, value: ValueId) -> Result<&ValueInfo> {
+        let info = self.graph.values.get(value.index());
+        let info = info.ok_or_else(|| error!(Invalid, "a value belongs to another graph"))?;
+        let open = info.scope == Scope::Root || self.scopes.contains(&info.scope);
+        ensure!(open, Invalid, "'{}' is used outside its branch or loop", info.name);
+        Ok(info)
+    }
+
+    fn origin_of(&self, op: &Op) -> Origin {
+        let numbered =
+            || Origin::new(format!("{}_{}", op.name(), self.graph.nodes.len()), op.name());
+        self.origin.clone().unwrap_or_else(numbered)
+    }
+
+    /// Adds a node that may read values of a scope that is not open.
+    pub(crate) fn push_unchecked(
+        &mut self,
+        op: impl Into<Op>,
+        inputs: &[ValueId],
+    ) -> Result<SmallVec<[ValueId; 1]>> {
+        let op = op.into();
+        let origin = self.origin_of(&op);
+        self.push(op, origin, inputs)
+    }
+
+    fn push(
+        &mut self,
+        op: Op,
+        origin: Origin,
+        inputs: &[ValueId],
+    ) -> Result<SmallVec<[ValueId; 1]>> {
+        let after = std::mem::take(&mut self.after);
+        let dtype = |&input| self.graph.value(input).dtype;
+        let dtypes: SmallVec<[DType; 8]> = inputs.iter().map(dtype).collect();
+        let dtypes = op.dtypes(&dtypes).map_err(|error| origin.blame(error))?;
+        let scope = self.scopes.last().copied().unwrap_or_default();
+        let add = |(index, dtype)| {
+            let node = &origin.0[0].name;
+            let name = if index == 0 { node.clone() } else { format!("{node}:{index}").into() };
+            self.graph.add_value(ValueInfo { name, is_named: false, dtype, constant: None, scope })
+        };
+        let outputs: SmallVec<_> = dtypes.into_iter().enumerate().map(add).collect();
+        let inputs = SmallVec::from_slice(inputs);
+        self.graph.nodes.push(Node { origin, op, inputs, outputs: outputs.clone(), after, scope });
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,14 @@
+//! The one graph form: its builder, its operators, the rewrites on it, and its lowering to a
+//! [`Program`](stepwell_components::program::Program).
+
+mod backend;
+mod builder;
+mod graph;
+mod lower;
+pub mod ops;
+pub mod rewrite;
+
+pub use backend::{Backend, KernelRequest, Target};
+pub use builder::{GraphBuilder, LoopBody, LoopResults};
+pub use graph::{Graph, Node, Scope, ValueId, ValueInfo};
+pub use lower::lower;

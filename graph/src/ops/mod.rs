@@ -1,0 +1,32 @@
+//! Operators: attributes, a type rule and a shape rule each.
+//!
+//! They follow ONNX's meanings, with no optional inputs in the middle of the list. Axes may be
+//! negative, and count from the end.
+
+mod control;
+mod elementwise;
+mod fused;
+mod index;
+mod movement;
+mod product;
+mod random;
+mod recurrent;
+mod reduce;
+pub mod rules;
+mod select;
+mod view;
+mod window;
+
+pub(crate) use control::is_loop;
+pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish};
+pub use elementwise::{Binary, Cast, Compare, Unary, Where};
+pub use fused::{Chain, Fused, Link, Term};
+pub use index::{Gather, GatherElements, GatherNd, ScatterNd};
+pub use movement::{Append, Concat, Pad, PadMode, Range, ShapeOf};
+pub use product::{Attention, MatMul};
+pub use random::{Distribution, Random};
+pub use recurrent::{Direction, Lstm};
+pub use reduce::{ArgExtreme, CumSum, Lane, Normalize, Reduce, ReduceAxes, Reduction, Softmax};
+pub use select::{CountNonZero, NonMaxSuppression, NonZero, Unique};
+pub use view::{AxisSlice, Expand, Identity, Reshape, Slice, SplitPart, Transpose};
+pub use window::{AxisWindow, Conv, ConvTranspose, Padding, Pool, Pooling, Window};

@@ -1,0 +1,34 @@
+//! Rewrites that keep a graph's results, within rounding.
+//!
+//! A rule looks back from one node and offers a value to use in its place. It never deletes:
+//! whatever nothing needs any more is removed afterwards, so a value in the middle of a pattern
+//! that is still wanted elsewhere is still computed.
+
+mod activations;
+mod attention;
+mod chains;
+mod conv;
+mod editor;
+mod norms;
+mod ranks;
+mod simplify;
+
+pub use chains::{fuse_chains, fuse_tails};
+pub use editor::Editor;
+pub use simplify::simplify;
+use stepwell_components::Result;
+
+use crate::{Graph, Target};
+
+/// Runs the rewrites that suit every device. Constants are folded with the kernels of `host`.
+pub fn optimize(graph: &mut Graph, host: Target<'_>) -> Result {
+    simplify(graph, host)?;
+    let ranks = ranks::infer(graph);
+    graph.rewrite(|editor, node| attention::fuse(editor, node, &ranks))?;
+    graph.rewrite(|editor, node| match norms::fuse(editor, node)? {
+        None => activations::fuse(editor, node, &ranks),
+        fused => Ok(fused),
+    })?;
+    graph.rewrite(conv::absorb_affine)?;
+    simplify(graph, host)
+}

@@ -1,0 +1,24 @@
+//! The systems that run a step, and the scheduler that drives them over a world.
+//!
+//! This crate names no operator, format or device: it sees kernels and tensors only through
+//! their components.
+
+mod actors;
+mod arena;
+mod control;
+mod extension;
+mod pipeline;
+mod plan;
+mod resize_actor;
+mod runtime;
+mod scheduler;
+mod spawn;
+mod stages;
+mod state;
+
+pub use actors::{LoopCount, Segment};
+pub use control::CancelToken;
+pub use extension::{AddedSystem, Outcome, Position, Stage, Tensors};
+pub use resize_actor::{ResizeActor, Ticket};
+pub use runtime::{MemoryReport, Settings, Statistics, Strategy};
+pub use scheduler::{Bindings, Results, Scheduler};

@@ -1,0 +1,318 @@
+//! Drives the schedules of one world through a step.
+//!
+//! A Bevy schedule has no back edge, and a run condition costs more than the system it skips. So
+//! there are four schedules, and after each the systems say which is next.
+#![expect(unsafe_code, reason = "lends callers' memory to the world for one step")]
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bevy_ecs::prelude::*;
+use bevy_ecs::world::WorldId;
+use stepwell_components::device::Device;
+use stepwell_components::memory::{Address, Slot};
+use stepwell_components::program::{Home, Program};
+use stepwell_components::{
+    Buffer, Result, Tensor, TensorMut, TensorView, catch_panic, ensure, error,
+};
+
+use crate::actors::{LoopCount, Segment};
+use crate::control::{CancelToken, Interrupt};
+use crate::extension::{AddedSystem, Stage, TensorParts, view};
+use crate::resize_actor::ResizeActor;
+use crate::runtime::{MemoryReport, Phase, Runtime, Settings, Statistics, missing};
+use crate::stages::Schedules;
+
+/// One world, and the schedules that run steps on it.
+///
+/// After a step, the memory table still shows the caller's buffers, so that results can borrow
+/// them. Every method that could reach it afterwards ends those loans first.
+pub struct Scheduler {
+    world: World,
+    id: WorldId,
+    schedules: Schedules,
+    tensors: QueryState<TensorParts>,
+}
+
+/// The runtime of `world`, which must be the one with `id`.
+#[inline]
+fn runtime(world: &mut World, id: WorldId) -> &mut Runtime {
+    let is_own = world.id() == id;
+    match world.get_resource_mut::<Runtime>() {
+        Some(runtime) if is_own => runtime.into_inner(),
+        // Whoever has it could read the caller's buffers after they are freed.
+        _ => {
+            eprintln!("stepwell: a system has replaced or emptied a session's world");
+            std::process::abort()
+        }
+    }
+}
+
+impl Scheduler {
+    /// Spawns `program` on `device`, with `systems` added to the built-in ones.
+    pub fn new(
+        program: &Arc<Program>,
+        device: &Device,
+        settings: &Settings,
+        systems: &[AddedSystem],
+    ) -> Result<Self> {
+        let mut world = crate::spawn::world(program, device, settings)?;
+        let watches =
+            |system: &AddedSystem| matches!(system.position.stage, Stage::Launch | Stage::Route);
+        world.resource_mut::<Runtime>().is_watched = systems.iter().any(watches);
+        let (id, schedules) = (world.id(), Schedules::new(&mut world, systems)?);
+        Ok(Self { tensors: world.query(), world, id, schedules })
+    }
+
+    fn runtime(&mut self) -> &mut Runtime {
+        let runtime = runtime(&mut self.world, self.id);
+        runtime.memory.end_loans();
+        runtime
+    }
+
+    /// The world.
+    pub fn world(&mut self) -> &mut World {
+        self.runtime();
+        &mut self.world
+    }
+
+    /// Runs one step on what `bind` gives it. `call` is the number of steps in the call that
+    /// this one begins, if it does. On failure, carried state is as it was.
+    #[inline]
+    pub fn step<'a>(
+        &'a mut self,
+        call: Option<u64>,
+        bind: impl FnOnce(&mut Bindings<'_, 'a>) -> Result,
+    ) -> Result<Results<'a>> {
+        let runtime = self.runtime();
+        runtime.given.iter_mut().for_each(|given| given.dtype = None);
+        runtime.copied_outputs.clear();
+        // A panic in an earlier `bind` may have left values staged.
+        runtime.states.roll_back(&mut runtime.memory);
+        (runtime.new_call, runtime.attempt) = (call, runtime.attempt + 1);
+        runtime.failure = bind(&mut Bindings { runtime, borrows: PhantomData }).err();
+        self.drive()?;
+        self.tensors.update_archetypes(&self.world);
+        Ok(Results { runtime: self.world.resource(), scheduler: self })
+    }
+
+    fn drive(&mut self) -> Result {
+        let Self { world, id, schedules, .. } = self;
+        let outcome = catch_panic(|| {
+            schedules.begin.run(world);
+            loop {
+                let runtime = runtime(world, *id);
+                match runtime.phase {
+                    Phase::Plan if runtime.failure.is_none() => schedules.plan.run(world),
+                    Phase::Launch if runtime.failure.is_none() => schedules.launch.run(world),
+                    _ => break,
+                }
+            }
+            schedules.end.run(world);
+            Ok(())
+        });
+        runtime(world, *id).failure.take().map_or(outcome, Err)
+    }
+
+    /// The loop-count actor's counts.
+    pub fn loop_count(&self) -> LoopCount {
+        let actor = self.world.get_resource::<Runtime>().map(|runtime| runtime.loop_count);
+        actor.and_then(|actor| self.world.get(actor)).copied().unwrap_or_default()
+    }
+
+    /// Counts of the scheduling work so far.
+    pub fn statistics(&self) -> Statistics {
+        self.world.resource::<Runtime>().statistics
+    }
+
+    /// Sets what stops steps early.
+    pub fn set_interrupt(&mut self, token: CancelToken, deadline: Option<Instant>) {
+        self.runtime().interrupt = Interrupt { token, deadline };
+    }
+
+    /// Starts the random sequence again, from `seed`.
+    pub fn set_seed(&mut self, seed: u64) {
+        let draw = &mut self.runtime().draw;
+        (draw.seed, draw.step) = (seed, 0);
+    }
+
+    /// The resize thread, which starts if it has not yet.
+    pub fn resize_actor(&mut self) -> Result<ResizeActor> {
+        self.runtime().pipeline.actor().cloned()
+    }
+
+    /// A dense copy of the state of input number `input`, if it is carried and has been set.
+    pub fn state(&mut self, input: usize) -> Result<Option<Tensor>> {
+        let runtime = self.runtime();
+        let Some(state) = runtime.states.by_input[input].map(|index| &runtime.states.all[index])
+        else {
+            return Ok(None);
+        };
+        let Some(shape) = &state.shape else { return Ok(None) };
+        let (layout, bytes) = (state.layout(shape), runtime.memory.read(state.address(shape)?)?);
+        TensorView::strided(state.port.dtype, shape, layout.explicit_strides(), bytes)?
+            .to_tensor()
+            .map(Some)
+    }
+
+    /// Replaces all state by these values of inputs. If one does not fit, nothing changes.
+    pub fn set_states(&mut self, values: &[(usize, TensorView<'_>)]) -> Result {
+        let Runtime { states, memory, program, .. } = self.runtime();
+        let staged = values.iter().try_for_each(|&(input, value)| {
+            let index = states.by_input[input].ok_or_else(|| {
+                error!(Invalid, "input '{}' is not carried", program.inputs[input].0.name)
+            })?;
+            states.all[index].stage(memory, value)
+        });
+        if staged.is_ok() {
+            for state in &mut states.all {
+                let is_given = values.iter().any(|&(input, _)| input == state.carry.input);
+                if is_given { state.settle(true) } else { state.reset(memory) }
+            }
+        }
+        states.roll_back(memory);
+        staged
+    }
+
+    /// Takes over the state and counts of a scheduler of the same model.
+    pub fn continue_from(&mut self, earlier: &mut Self) -> Result {
+        for input in 0..self.runtime().given.len() {
+            let Some(value) = earlier.state(input)? else { continue };
+            let (old, new) = (earlier.runtime(), self.runtime());
+            if let Some((from, to)) = old.states.by_input[input].zip(new.states.by_input[input]) {
+                new.states.all[to].stage(&mut new.memory, value.view())?;
+                new.states.all[to].settle(!old.states.all[from].takes_output());
+            }
+        }
+        let (count, old, new) = (earlier.loop_count(), earlier.runtime(), self.runtime());
+        (new.draw, new.statistics) = (old.draw, old.statistics);
+        let actor = new.loop_count;
+        *self.world.get_mut(actor).ok_or_else(missing)? = count;
+        Ok(())
+    }
+
+    /// Grows the arena to at least `bytes`, and touches its pages.
+    pub fn reserve(&mut self, bytes: usize) -> Result {
+        let memory = &mut self.runtime().memory;
+        if memory.capacity(Slot::ARENA) < bytes {
+            memory.reallocate(Slot::ARENA, bytes, 0)?;
+        }
+        let arena = Address::start_of(Slot::ARENA, bytes);
+        // Zeros would be optimised away, or leave the pages shared.
+        memory.write(arena)?.fill(u8::MAX);
+        Ok(())
+    }
+
+    /// Frees the arena, the outputs and the cached plans. Carried state stays.
+    pub fn trim(&mut self) {
+        let Runtime { program, memory, states, cache, pipeline, attempt, .. } = self.runtime();
+        let slots = program.tensors.iter().filter_map(|tensor| {
+            if let Home::Slot(slot) = tensor.home { Some(slot) } else { None }
+        });
+        let kept: ahash::AHashSet<Slot> = states.all.iter().map(|state| state.input.slot).collect();
+        for slot in slots.chain([Slot::ARENA]).filter(|slot| !kept.contains(slot)) {
+            memory.replace(slot, Buffer::default());
+        }
+        cache.clear();
+        pipeline.trim();
+        *attempt += 1;
+    }
+
+    /// Where the memory is.
+    pub fn memory(&mut self) -> MemoryReport {
+        let peaks = self
+            .world
+            .query::<&Segment>()
+            .iter(&self.world)
+            .map(|segment| segment.plan.peak_live_bytes)
+            .max();
+        let Runtime { memory, states, cache, .. } = self.runtime();
+        let (arena, state) = (
+            memory.capacity(Slot::ARENA),
+            states.all.iter().map(|state| memory.capacity(state.input.slot)).sum(),
+        );
+        let slots = memory.allocated() - arena - state;
+        MemoryReport {
+            arena,
+            peak_live: peaks.unwrap_or(0),
+            state,
+            slots,
+            plan_cache: cache.bytes(),
+            moved: memory.moved(),
+        }
+    }
+}
+
+/// Takes a step's inputs and output buffers, which stay borrowed for `'a`.
+pub struct Bindings<'r, 'a> {
+    runtime: &'r mut Runtime,
+    /// Invariant, so that nothing that lives for less than `'a` can be bound.
+    borrows: PhantomData<fn(&'a ()) -> &'a ()>,
+}
+
+impl<'a> Bindings<'_, 'a> {
+    /// Binds input number `index` without a copy. If it is carried, a copy replaces its state.
+    #[inline]
+    pub fn input(&mut self, index: usize, value: TensorView<'a>) -> Result {
+        let Runtime { given, states, memory, program, .. } = &mut *self.runtime;
+        let (given, (port, tensor)) = (&mut given[index], &program.inputs[index]);
+        ensure!(given.dtype.is_none(), Invalid, "input '{}' is given twice", port.name);
+        given.dtype = Some(value.dtype());
+        given.shape.set(Some(value.shape()));
+        given.layout = value.layout();
+        match (states.by_input[index], &program.tensors[*tensor].home) {
+            (Some(state), _) => states.all[state].stage(memory, value)?,
+            // SAFETY: the bytes are borrowed for `'a`, as is the scheduler, whose next use ends the loan.
+            (None, &Home::Slot(slot)) => unsafe { memory.lend(slot, value.bytes()) },
+            (None, _) => return Err(missing()),
+        }
+        Ok(())
+    }
+
+    /// Has output number `index` written to `buffer`.
+    #[inline]
+    pub fn output(&mut self, index: usize, buffer: TensorMut<'a>) -> Result {
+        let Runtime { returned, copied_outputs, memory, program, .. } = &mut *self.runtime;
+        let (returned, port, dtype) = (&returned[index], &program.outputs[index].0, buffer.dtype());
+        ensure!(
+            dtype == port.dtype,
+            Invalid,
+            "output '{}': expected a buffer of {}, got {dtype}",
+            port.name,
+            port.dtype
+        );
+        ensure!(!memory.is_lent(returned.loan), Invalid, "output '{}' is bound twice", port.name);
+        // SAFETY: as for an input, and the borrow is exclusive.
+        unsafe { memory.lend_mut(returned.loan, buffer.into_bytes()) };
+        if returned.loan != returned.tensor.slot {
+            copied_outputs.push(index);
+        }
+        Ok(())
+    }
+}
+
+/// The outputs and pinned tensors of a step.
+#[derive(Clone, Copy)]
+pub struct Results<'a> {
+    scheduler: &'a Scheduler,
+    runtime: &'a Runtime,
+}
+
+impl<'a> Results<'a> {
+    /// Number `index` of the program's outputs. A carried one shows the state that it became.
+    /// There is none for a pinned tensor that the step did not compute.
+    pub fn get(&self, index: usize) -> Option<TensorView<'a>> {
+        let (runtime, Scheduler { world, tensors, .. }) = (self.runtime, self.scheduler);
+        let tensor = match runtime.states.by_output.get(index)? {
+            Some(state) => runtime.states.all[*state].input,
+            None => runtime.returned[index].tensor,
+        };
+        view(runtime, tensors.get_manual(world, tensor.entity).ok()?)
+    }
+
+    /// Whether the call wants another step.
+    pub fn goes_again(&self) -> bool {
+        self.scheduler.loop_count().goes_again()
+    }
+}
