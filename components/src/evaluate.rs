@@ -71,12 +71,9 @@ fn launch(
     }
     let whole = |slot| Address::start_of(slot, memory.capacity(slot));
     let results = (0..resized.outputs.len()).map(output_slot);
-    tasks.bind(
-        resized,
-        (0..values.len()).map(input_slot).map(whole),
-        results.clone().map(whole),
-        scratch,
-    )?;
+    let mut operands =
+        (0..values.len()).map(input_slot).chain(results.clone()).map(whole).collect();
+    tasks.bind(resized, &mut operands, values.len(), scratch)?;
     tasks.run(&mut memory, &Context { stream: &SerialStream, draw: Draw::default() })?;
     Ok(results.map(|slot| memory.replace(slot, Buffer::default())).collect())
 }

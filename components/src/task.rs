@@ -63,22 +63,26 @@ impl Task {
         }
     }
 
-    /// Declares that the first `inputs` operands are read and the rest written.
+    /// Makes the task read the first `inputs` of `operands`, and write the rest.
     #[inline]
-    fn seal(&mut self, inputs: usize) -> Result {
-        let operands = &self.operands[..];
-        let clash = |index: usize| operands[..index].iter().any(|o| o.overlaps(&operands[index]));
-        let disjoint = !(inputs..operands.len()).any(clash);
-        self.inputs = if disjoint { inputs } else { operands.len() };
-        ensure!(disjoint, Invalid, "a task would write over its own operands: {operands:?}");
-        Ok(())
-    }
-
-    /// Empties the operands. Until [`seal`](Self::seal), none that is pushed can be written.
-    #[inline]
-    fn unseal(&mut self) {
+    fn set_operands(&mut self, operands: &[Address], inputs: usize) -> Result {
+        for (index, written) in operands.iter().enumerate().skip(inputs) {
+            let clashes = operands[..index].iter().any(|other| other.overlaps(written));
+            ensure!(!clashes, Invalid, "a task would write over its own operands: {operands:?}");
+        }
+        // If this unwinds half-way, nothing may be written.
         self.inputs = usize::MAX;
-        self.operands.clear();
+        if self.operands.len() != operands.len() {
+            self.operands.resize(operands.len(), Address::default());
+        }
+        match (&mut self.operands[..], operands) {
+            // The usual lengths are copied without a call.
+            ([a, b], &[x, y]) => (*a, *b) = (x, y),
+            ([a, b, c], &[x, y, z]) => (*a, *b, *c) = (x, y, z),
+            (own, _) => own.copy_from_slice(operands),
+        }
+        self.inputs = inputs;
+        Ok(())
     }
 
     /// # Safety
@@ -133,33 +137,28 @@ impl Tasks {
             + size_of_val(&self.staging[..])
     }
 
-    /// Points the tasks at their memory. `scratch` holds [`Resized::scratch_bytes`].
+    /// Points the tasks at their memory. `operands` has that of the kernel's `inputs` and then of
+    /// its outputs, and is left arbitrary. `scratch` holds [`Resized::scratch_bytes`].
     #[inline]
     pub fn bind(
         &mut self,
         resized: &Resized,
-        inputs: impl Iterator<Item = Address>,
-        outputs: impl Iterator<Item = Address>,
+        operands: &mut Vec<Address>,
+        inputs: usize,
         scratch: Address,
     ) -> Result {
-        let main = &mut self.main;
-        main.unseal();
-        inputs.for_each(|input| main.operands.push(input));
-        let count = main.operands.len();
-        outputs.for_each(|output| main.operands.push(output));
-        self.elided = resized.is_plain_copy && main.operands.first() == main.operands.get(count);
+        self.elided = resized.is_plain_copy && operands.first() == operands.get(inputs);
         if self.elided {
-            main.operands.clear();
-            return main.seal(0);
+            return self.main.set_operands(&[], 0);
         }
         for (staged, copy) in resized.staged.iter().zip(&mut self.staging) {
             let target = scratch.part(staged.offset, staged.bytes);
-            let source = std::mem::replace(&mut main.operands[staged.input], target);
-            copy.unseal();
-            copy.operands.extend([source, target]);
-            copy.seal(1)?;
+            copy.set_operands(
+                &[std::mem::replace(&mut operands[staged.input], target), target],
+                1,
+            )?;
         }
-        if let (inputs, [output, ..]) = main.operands.split_at_mut(count) {
+        if let (inputs, [output, ..]) = operands.split_at_mut(inputs) {
             for (index, input) in inputs.iter_mut().enumerate() {
                 if input == output && resized.may_overwrite(index) {
                     *input = OVERWRITTEN;
@@ -167,9 +166,9 @@ impl Tasks {
             }
         }
         if let Some(bytes) = resized.workspace {
-            main.operands.push(scratch.part(0, bytes));
+            operands.push(scratch.part(0, bytes));
         }
-        main.seal(count)
+        self.main.set_operands(operands, inputs)
     }
 
     /// Runs the tasks.
@@ -183,12 +182,21 @@ impl Tasks {
     /// As for [`Task::run`].
     #[inline(always)]
     unsafe fn run_shared(&self, memory: &Memory, context: &Context<'_>) -> Result {
-        for copy in &self.staging {
-            // SAFETY: the caller's promise covers every task.
-            unsafe { copy.run(memory, context) }?;
+        // SAFETY: the caller's promise covers every task.
+        unsafe {
+            if !self.staging.is_empty() {
+                self.stage(memory, context)?;
+            }
+            self.main.run(memory, context)
         }
-        // SAFETY: as above.
-        unsafe { self.main.run(memory, context) }
+    }
+
+    /// # Safety
+    /// As for [`Task::run`].
+    #[inline(never)]
+    unsafe fn stage(&self, memory: &Memory, context: &Context<'_>) -> Result {
+        // SAFETY: the caller's promise covers every task.
+        self.staging.iter().try_for_each(|copy| unsafe { copy.run(memory, context) })
     }
 }
 
@@ -283,7 +291,7 @@ impl<'a> Io<'a> {
     #[inline(always)]
     pub fn input<T: Pod>(&self, index: usize) -> &'a [T] {
         let bytes = self.memory.readable(&self.reads[index]).expect("an input is out of range");
-        // SAFETY: the range is in a live window, `seal` has checked that this task does not write
+        // SAFETY: the range is in a live window, `set_operands` has checked that this task does not write
         // it, and the caller of `Task::run` promises that nothing else does.
         bytemuck::cast_slice(unsafe { &*bytes })
     }
@@ -312,7 +320,7 @@ impl<'a> Io<'a> {
     #[inline(always)]
     fn exclusive<T: Pod>(&mut self, address: &Address) -> &'a mut [T] {
         let bytes = self.memory.writable(address).expect("an output is out of range");
-        // SAFETY: the range is in a live, writable window and is handed out once. `seal` has
+        // SAFETY: the range is in a live, writable window and is handed out once. `set_operands` has
         // checked it against the task's other operands, and the caller of `Task::run` promises
         // that nothing else uses it.
         bytemuck::cast_slice_mut(unsafe { &mut *bytes })

@@ -10,6 +10,7 @@ mod extension;
 mod pipeline;
 mod plan;
 mod resize_actor;
+mod rows;
 mod runtime;
 mod scheduler;
 mod spawn;

@@ -109,17 +109,22 @@ fn spawn_tensors(world: &mut World, program: &Program, device: &Device) -> Vec<E
             Owner(def.actor),
         )
     };
-    // Marking a constant later would move another row, and passes are fastest in spawn order.
-    let is_constant = |def: &&TensorDef| matches!(def.home, Home::Constant(..));
-    let constants = program.tensors.iter().filter(is_constant).map(|def| (bundle(def), Constant));
-    let mut constants = world.spawn_batch(constants).collect::<Vec<_>>().into_iter();
-    let mut others =
-        world.spawn_batch(program.tensors.iter().filter(|def| !is_constant(def)).map(bundle));
-    program
-        .tensors
-        .iter()
-        .filter_map(|def| if is_constant(&def) { constants.next() } else { others.next() })
-        .collect()
+    // Passes are fastest while rows stay in spawn order, and adding a marker moves the last row.
+    // So constants get theirs at once, and inputs and outputs are spawned last.
+    let mut is_port = vec![false; program.tensors.len()];
+    program.inputs.iter().chain(&program.outputs).for_each(|(_, tensor)| is_port[*tensor] = true);
+    let is_constant = |id: &TensorId| matches!(program.tensors[*id].home, Home::Constant(..));
+    let (constants, mut others): (Vec<_>, Vec<_>) =
+        (0..program.tensors.len()).partition(is_constant);
+    others.sort_by_key(|&id| is_port[id]);
+
+    let mut entities = vec![Entity::PLACEHOLDER; program.tensors.len()];
+    let spawned = world.spawn_batch(others.iter().map(|&id| bundle(&program.tensors[id])));
+    spawned.zip(&others).for_each(|(entity, &id)| entities[id] = entity);
+    let spawned =
+        world.spawn_batch(constants.iter().map(|&id| (bundle(&program.tensors[id]), Constant)));
+    spawned.zip(&constants).for_each(|(entity, &id)| entities[id] = entity);
+    entities
 }
 
 struct Spawned<'a> {

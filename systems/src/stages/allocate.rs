@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use bevy_ecs::change_detection::ContiguousMut;
 use bevy_ecs::prelude::*;
 use stepwell_components::Result;
 use stepwell_components::entities::{Inputs, Operand, Outputs, StreamId, Workspace};
@@ -15,6 +16,7 @@ use stepwell_components::memory::{Address, Slot};
 use super::route::reserve;
 use crate::actors::Segment;
 use crate::arena::{Arena, BlockId};
+use crate::rows::{Rows, Tables};
 use crate::runtime::{Present, Runtime};
 
 /// A fork must save this many nanoseconds to be worth waking a worker and keeping memory apart.
@@ -43,17 +45,18 @@ pub(super) struct Planner {
     fork: Option<(BlockId, Vec<BlockId>)>,
 }
 
-type Addresses<'w, 's> = Query<'w, 's, &'static mut Address>;
+type Addresses<'a> = Rows<'a, ContiguousMut<'a, Address>>;
 
 pub(super) fn allocate(
     mut runtime: ResMut<'_, Runtime>,
     mut planner: Local<'_, Planner>,
     mut segments: Query<'_, '_, &mut Segment>,
-    (kernels, streams): (
-        Query<'_, '_, (&Inputs, &Outputs, &Resized)>,
+    mut kernels: Tables<'_, '_, (&'static Inputs, &'static Outputs, &'static Resized)>,
+    mut addresses: Tables<'_, '_, &'static mut Address>,
+    (streams, mut workspaces): (
         Query<'_, '_, (&StreamId, &Resized)>,
+        Query<'_, '_, &mut Workspace>,
     ),
-    (mut addresses, mut workspaces): (Addresses<'_, '_>, Query<'_, '_, &mut Workspace>),
 ) {
     runtime.attempt(|runtime| {
         if !runtime.planning {
@@ -71,12 +74,13 @@ pub(super) fn allocate(
             runtime.forks.extend(segment.forks.iter().filter(pays).cloned());
         }
 
+        let (kernels, mut addresses) = (kernels.rows()?, addresses.rows()?);
         let mut forks = runtime.forks.iter().peekable();
         for (position, &kernel) in window.clone().zip(&segment.kernels[window.clone()]) {
             if forks.peek().is_some_and(|fork| fork.start == position) {
                 planner.fork = Some((planner.arena.blocks.len() as BlockId, Vec::new()));
             }
-            let (inputs, outputs, resized) = kernels.get(kernel).present()?;
+            let (inputs, outputs, resized) = kernels.get(kernel)?;
             planner.visit(
                 kernel,
                 (&inputs.0, &outputs.0),
@@ -106,7 +110,7 @@ pub(super) fn allocate(
         reserve(runtime, &segment.plan)?;
 
         for &(tensor, place) in &planner.tensors {
-            addresses.get_mut(tensor).present()?.set_if_neq(planner.address(place));
+            addresses.get_mut(tensor)?.set(planner.address(place));
         }
         for &(kernel, place) in &planner.scratch {
             workspaces.get_mut(kernel).present()?.set_if_neq(Workspace(planner.address(place)));
@@ -160,14 +164,14 @@ impl Planner {
         kernel: Entity,
         (inputs, outputs): (&[Operand], &[Operand]),
         resized: &Resized,
-        addresses: &Addresses<'_, '_>,
+        addresses: &Addresses<'_>,
         reservations: &mut Vec<(Slot, usize)>,
     ) -> Result {
         for (index, output) in outputs.iter().enumerate() {
             let place = match resized.outputs.get(index) {
                 None => None,
                 Some(&Placement { bytes, .. }) if !output.planned => {
-                    let slot = addresses.get(output.tensor).present()?.slot;
+                    let slot = addresses.get(output.tensor)?.slot;
                     reservations.push((slot, bytes));
                     Some(self.in_slot(
                         slot,
@@ -224,13 +228,13 @@ impl Planner {
         source: &Operand,
         offset: usize,
         bytes: usize,
-        addresses: &Addresses<'_, '_>,
+        addresses: &Addresses<'_>,
     ) -> Result<Place> {
         if let Some(place) = self.place_of(source) {
             self.arena.blocks[place.block as usize].holders += 1;
             return Ok(Place { offset: place.offset + offset, bytes, ..place });
         }
-        let address = addresses.get(source.tensor).present()?;
+        let address = addresses.get(source.tensor)?;
         Ok(Place {
             block: self.arena.foreign(address.slot, address.offset, address.bytes),
             offset,

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use bevy_ecs::change_detection::ContiguousMut;
 use bevy_ecs::prelude::*;
 use smallvec::SmallVec;
 use stepwell_components::entities::{Guard, Inputs, Origin, Outputs, Rate, Shape, Value};
@@ -15,7 +16,8 @@ use super::route::reserve;
 use crate::actors::Segment;
 use crate::pipeline;
 use crate::plan::{Planned, key_parts};
-use crate::runtime::{Changes, Phase, Present, Runtime};
+use crate::rows::{Rows, Tables};
+use crate::runtime::{Phase, Present, Runtime};
 
 pub(super) fn switch_plan(
     mut runtime: ResMut<'_, Runtime>,
@@ -116,8 +118,7 @@ fn read_steering_values(
     Ok(())
 }
 
-type Tensors<'w, 's> = Query<'w, 's, (&'static DType, &'static mut Shape)>;
-type Values<'w, 's> = Query<'w, 's, &'static mut Value>;
+type Tensors<'a> = Rows<'a, (&'a [DType], ContiguousMut<'a, Shape>, ContiguousMut<'a, Value>)>;
 type Infos<'a> = SmallVec<[TensorInfo<'a>; 4]>;
 
 /// Attributes an error to the nodes that `kernel` came from.
@@ -130,37 +131,41 @@ pub(super) fn blame(origins: &Query<'_, '_, &Origin>, kernel: Entity, error: Err
 }
 
 /// Calls `visit` on each kernel. An error or a panic is attributed to the one that it came from.
-#[inline]
+#[inline(always)]
 pub(super) fn for_each_kernel(
     kernels: &[Entity],
     origins: &Query<'_, '_, &Origin>,
     mut visit: impl FnMut(Entity) -> Result,
 ) -> Result {
     let mut current = Entity::PLACEHOLDER;
-    let all = || {
-        kernels.iter().try_for_each(|&kernel| {
+    let outcome = catch_panic(|| {
+        for &kernel in kernels {
             current = kernel;
-            visit(kernel)
-        })
-    };
-    catch_panic(all).map_err(|error| blame(origins, current, error))
+            visit(kernel)?;
+        }
+        Ok(())
+    });
+    outcome.map_err(|error| blame(origins, current, error))
 }
+
+type Kernel = (&'static Op, &'static Inputs, &'static Outputs, &'static Rate, &'static Guard);
 
 pub(crate) fn infer_shapes(
     mut runtime: ResMut<'_, Runtime>,
     segments: Query<'_, '_, &Segment>,
-    kernels: Query<'_, '_, (&Op, &Inputs, &Outputs, &Rate, &Guard)>,
+    mut kernels: Tables<'_, '_, Kernel>,
+    mut tensors: Tables<'_, '_, (&'static DType, &'static mut Shape, &'static mut Value)>,
     (mods, origins): (Query<'_, '_, &KernelMod>, Query<'_, '_, &Origin>),
-    (mut tensors, mut values): (Tensors<'_, '_>, Values<'_, '_>),
 ) {
     runtime.attempt(|runtime| {
         if !runtime.planning || runtime.pipeline.is_active {
             return Ok(());
         }
         let window = &segments.get(runtime.segment).present()?.kernels[runtime.window.clone()];
+        let (kernels, mut tensors) = (kernels.rows()?, tensors.rows()?);
         let (changes, mut shapes) = (&mut runtime.changes, Shapes::new());
         for_each_kernel(window, &origins, |kernel| {
-            let (op, inputs, outputs, &rate, guard) = kernels.get(kernel).present()?;
+            let (op, inputs, outputs, &rate, guard) = kernels.get(kernel)?;
             let is_stale = changes.everything
                 || inputs.0.iter().any(|input| changes.has(input.tensor))
                 || guard.0.is_some_and(|branch| changes.has(branch.gate));
@@ -169,20 +174,14 @@ pub(crate) fn infer_shapes(
             }
             changes.mark(kernel);
             shapes.clear();
-            let is_taken = guard.0.is_none_or(|branch| {
-                values.get(branch.gate).is_ok_and(|gate| gate.takes(branch.when))
-            });
-            let mut results = SmallVec::new();
-            if is_taken {
+            let mut results = None;
+            if guard.0.map_or(Ok(true), |branch| {
+                tensors.get(branch.gate).map(|gate| gate.2.takes(branch.when))
+            })? {
                 let mut infos = Infos::new();
                 for input in &inputs.0 {
-                    let (&dtype, shape) = tensors.get(input.tensor).present()?;
-                    let steers = input.reads == Reads::Value;
-                    let value = if steers {
-                        values.get(input.tensor).present()?.0.as_deref()
-                    } else {
-                        None
-                    };
+                    let (&dtype, shape, value) = tensors.get(input.tensor)?;
+                    let value = if input.reads == Reads::Value { value.0.as_deref() } else { None };
                     infos.push(TensorInfo { value, ..TensorInfo::dense(dtype, shape.dims()) });
                 }
                 op.infer(&infos, &mut shapes)?;
@@ -194,76 +193,49 @@ pub(crate) fn infer_shapes(
                 );
                 if rate == Rate::PerShape {
                     let kernel = mods.get(kernel).present()?;
-                    results = evaluate_kernel(
+                    results = Some(evaluate_kernel(
                         &runtime.host_resizer,
                         kernel,
                         (inputs, &infos),
                         (outputs, &shapes),
-                        (&tensors, &values),
-                    )?;
+                        &tensors,
+                    )?);
                 }
             }
-            write_shapes(outputs, &shapes, &mut tensors, changes)?;
-            if rate == Rate::PerShape {
-                write_values(outputs, results, &mut values, changes)
-            } else {
-                Ok(())
+            // With no shapes, the outputs are on a branch that is not taken.
+            for (index, output) in outputs.0.iter().enumerate() {
+                let (&dtype, mut shape, mut value) = tensors.get_mut(output.tensor)?;
+                let dims = shapes.get(index).map(|dims| &dims[..]);
+                byte_size(dtype, dims.unwrap_or_default())?;
+                let mut changed = shape.update(|shape| shape.set(dims));
+                if rate == Rate::PerShape {
+                    changed |= value
+                        .set(Value(results.as_ref().map(|results| Arc::clone(&results[index]))));
+                }
+                if changed {
+                    changes.mark(output.tensor);
+                }
             }
+            Ok(())
         })
     });
 }
 
-type Results = SmallVec<[Arc<Tensor>; 1]>;
-
+#[inline(never)]
 fn evaluate_kernel(
     resizer: &Resizer,
     kernel: &KernelMod,
     (inputs, infos): (&Inputs, &[TensorInfo<'_>]),
     (outputs, shapes): (&Outputs, &Shapes),
-    (tensors, values): (&Tensors<'_, '_>, &Values<'_, '_>),
-) -> Result<Results> {
+    tensors: &Tensors<'_>,
+) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
     let mut results = Infos::new();
     for (output, shape) in outputs.0.iter().zip(shapes) {
-        let dtype = *tensors.get(output.tensor).present()?.0;
+        let dtype = *tensors.get(output.tensor)?.0;
         byte_size(dtype, shape)?;
         results.push(TensorInfo::dense(dtype, shape));
     }
     let known: SmallVec<[_; 4]> =
-        inputs.0.iter().map(|input| values.get(input.tensor).ok()?.0.as_ref()).collect();
+        inputs.0.iter().map(|input| tensors.get(input.tensor).ok()?.2.0.as_ref()).collect();
     evaluate(resizer, kernel, (infos, &results), &known)
-}
-
-/// With no `shapes`, the outputs are on a branch that is not taken.
-#[inline]
-fn write_shapes(
-    outputs: &Outputs,
-    shapes: &Shapes,
-    tensors: &mut Tensors<'_, '_>,
-    changes: &mut Changes,
-) -> Result {
-    for (index, output) in outputs.0.iter().enumerate() {
-        let (&dtype, mut shape) = tensors.get_mut(output.tensor).present()?;
-        let dims = shapes.get(index).map(|dims| &dims[..]);
-        byte_size(dtype, dims.unwrap_or_default())?;
-        if shape.bypass_change_detection().set(dims) {
-            shape.set_changed();
-            changes.mark(output.tensor);
-        }
-    }
-    Ok(())
-}
-
-fn write_values(
-    outputs: &Outputs,
-    results: Results,
-    values: &mut Values<'_, '_>,
-    changes: &mut Changes,
-) -> Result {
-    let mut results = results.into_iter();
-    for output in &outputs.0 {
-        if values.get_mut(output.tensor).present()?.set_if_neq(Value(results.next())) {
-            changes.mark(output.tensor);
-        }
-    }
-    Ok(())
 }

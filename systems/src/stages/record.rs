@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use bevy_ecs::change_detection::ContiguousMut;
 use bevy_ecs::prelude::*;
 use stepwell_components::Result;
-use stepwell_components::entities::{Inputs, Operand, Origin, Outputs, StreamId, Workspace};
+use stepwell_components::entities::{Inputs, Origin, Outputs, StreamId, Workspace};
 use stepwell_components::kernel::Resized;
 use stepwell_components::memory::Address;
 use stepwell_components::op::Reads;
@@ -12,46 +13,50 @@ use stepwell_components::task::{Fork, Tasks};
 
 use super::infer::for_each_kernel;
 use crate::actors::Segment;
+use crate::rows::{Rows, Tables};
 use crate::runtime::{Present, Runtime};
 
-type Kernels<'w, 's> =
-    Query<'w, 's, (&'static Inputs, &'static Outputs, &'static Resized, &'static mut Tasks)>;
+type Kernel = (&'static Inputs, &'static Outputs, &'static Resized, &'static mut Tasks);
+type Kernels<'a> = Rows<'a, (&'a [Inputs], &'a [Outputs], &'a [Resized], ContiguousMut<'a, Tasks>)>;
 
 pub(super) fn record(
     mut runtime: ResMut<'_, Runtime>,
     mut segments: Query<'_, '_, &mut Segment>,
-    (mut kernels, origins): (Kernels<'_, '_>, Query<'_, '_, &Origin>),
+    (mut kernels, mut addresses): (Tables<'_, '_, Kernel>, Tables<'_, '_, &'static Address>),
     (workspaces, streams): (Query<'_, '_, &Workspace>, Query<'_, '_, &StreamId>),
-    addresses: Query<'_, '_, &Address>,
+    origins: Query<'_, '_, &Origin>,
 ) {
     runtime.attempt(|runtime| {
         if !runtime.planning {
             return Ok(());
         }
         let segment = segments.get_mut(runtime.segment).present()?.into_inner();
-        // An operand that is missing or not read gets an empty address.
-        let address = |operand: &Operand| match addresses.get(operand.tensor) {
-            Ok(&address) if operand.reads == Reads::Data => address,
-            _ => Address::default(),
-        };
-        let launches = &mut segment.plan.launches;
+        let (mut kernels, addresses) = (kernels.rows()?, addresses.rows()?);
+        let (launches, mut operands) = (&mut segment.plan.launches, Vec::new());
         for_each_kernel(&segment.kernels[runtime.window.clone()], &origins, |kernel| {
-            let (inputs, outputs, resized, mut tasks) = kernels.get_mut(kernel).present()?;
-            if tasks.needs_binding() {
-                let scratch = if resized.scratch_bytes() > 0 {
-                    workspaces.get(kernel).present()?.0
+            let (inputs, outputs, resized, mut tasks) = kernels.get_mut(kernel)?;
+            if !tasks.get().needs_binding() {
+                return Ok(());
+            }
+            operands.clear();
+            for input in &inputs.0 {
+                let is_read = input.reads == Reads::Data;
+                operands.push(if is_read {
+                    *addresses.get(input.tensor)?
                 } else {
                     Address::default()
-                };
-                tasks.bind(
-                    resized,
-                    inputs.0.iter().map(address),
-                    outputs.0.iter().map(address),
-                    scratch,
-                )?;
-                if !tasks.is_empty() {
-                    launches.push(kernel);
-                }
+                });
+            }
+            for output in &outputs.0 {
+                operands.push(*addresses.get(output.tensor)?);
+            }
+            let has_scratch = resized.scratch_bytes() > 0;
+            let scratch =
+                if has_scratch { workspaces.get(kernel).present()?.0 } else { Address::default() };
+            let tasks = tasks.get_mut();
+            tasks.bind(resized, &mut operands, inputs.0.len(), scratch)?;
+            if !tasks.is_empty() {
+                launches.push(kernel);
             }
             Ok(())
         })?;
@@ -77,12 +82,12 @@ fn record_fork(
     members: &[Entity],
     launches: &[Entity],
     searched: &mut usize,
-    kernels: &Kernels<'_, '_>,
+    kernels: &Kernels<'_>,
     streams: &Query<'_, '_, &StreamId>,
 ) -> Result<Option<(Range<usize>, Fork, Vec<Entity>)>> {
     let mut launched = Vec::new();
     for &kernel in members {
-        let tasks = kernels.get(kernel).present()?.3;
+        let tasks = kernels.get(kernel)?.3;
         if !tasks.is_empty() {
             launched.push((streams.get(kernel).present()?.0, kernel, tasks));
         }

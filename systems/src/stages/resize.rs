@@ -2,76 +2,80 @@
 
 use bevy_ecs::prelude::*;
 use smallvec::SmallVec;
-use stepwell_components::entities::{Guard, Inputs, Operand, Origin, Outputs, Rate, Shape, Value};
+use stepwell_components::entities::{Guard, Inputs, Origin, Outputs, Rate, Shape, Value};
 use stepwell_components::kernel::{KernelMod, Resized};
 use stepwell_components::op::{Reads, TensorInfo};
 use stepwell_components::task::Tasks;
-use stepwell_components::{DType, Layout, Result};
+use stepwell_components::{DType, Layout};
 
 use super::infer::for_each_kernel;
 use crate::actors::Segment;
+use crate::rows::Tables;
 use crate::runtime::{Present, Runtime};
 
 /// A kernel that takes this many nanoseconds in one block makes its segment worth searching for
 /// branches to run side by side.
 const SERIAL_NANOS: usize = 2_000;
 
-type Kernels<'w, 's> = Query<
-    'w,
-    's,
-    (
-        &'static KernelMod,
-        &'static Inputs,
-        &'static Outputs,
-        &'static Rate,
-        &'static Guard,
-        &'static mut Resized,
-        &'static mut Tasks,
-    ),
->;
-type Tensors<'w, 's> = Query<'w, 's, (&'static DType, &'static Shape, &'static mut Layout)>;
+type Kernel = (
+    &'static KernelMod,
+    &'static Inputs,
+    &'static Outputs,
+    &'static Rate,
+    &'static Guard,
+    &'static mut Resized,
+    &'static mut Tasks,
+);
+type Tensor = (&'static DType, &'static Shape, &'static mut Layout, &'static Value);
 
 pub(crate) fn resize(
     mut runtime: ResMut<'_, Runtime>,
     mut segments: Query<'_, '_, &mut Segment>,
-    (mut kernels, origins): (Kernels<'_, '_>, Query<'_, '_, &Origin>),
-    (mut tensors, values): (Tensors<'_, '_>, Query<'_, '_, &Value>),
+    (mut kernels, mut tensors): (Tables<'_, '_, Kernel>, Tables<'_, '_, Tensor>),
+    origins: Query<'_, '_, &Origin>,
 ) {
     runtime.attempt(|runtime| {
         if !runtime.planning || runtime.pipeline.is_active {
             return Ok(());
         }
         let segment = segments.get_mut(runtime.segment).present()?.into_inner();
-        let (changes, mut layouts) = (&mut runtime.changes, SmallVec::<[Layout; 2]>::new());
+        let (mut kernels, mut tensors) = (kernels.rows()?, tensors.rows()?);
+        let (changes, mut layouts) = (&mut runtime.changes, Vec::new());
         for_each_kernel(&segment.kernels[runtime.window.clone()], &origins, |entity| {
             let (kernel, inputs, outputs, &rate, guard, mut resized, mut tasks) =
-                kernels.get_mut(entity).present()?;
-            if rate != Rate::PerStep
-                || !(changes.has(entity) || inputs.0.iter().any(|input| changes.has(input.tensor)))
-            {
+                kernels.get_mut(entity)?;
+            let is_stale =
+                changes.has(entity) || inputs.0.iter().any(|input| changes.has(input.tensor));
+            if rate != Rate::PerStep || !is_stale {
                 return Ok(());
             }
-            layouts.clear();
-            outputs.0.iter().for_each(|_| layouts.push(Layout::DENSE));
-            // Whether any output has another layout now than the dense one that most get.
-            let mut was_strided = false;
-            if guard.0.is_none_or(|branch| {
-                values.get(branch.gate).is_ok_and(|gate| gate.takes(branch.when))
-            }) {
+            let (resized, tasks) = (resized.get_mut(), tasks.get_mut());
+            // Between kernels, every one of these is dense.
+            layouts.resize(layouts.len().max(outputs.0.len()), Layout::DENSE);
+            let (layouts, mut was_strided) = (&mut layouts[..outputs.0.len()], false);
+            if guard.0.map_or(Ok(true), |branch| {
+                tensors.get(branch.gate).map(|gate| gate.3.takes(branch.when))
+            })? {
                 let mut infos = SmallVec::<[TensorInfo<'_>; 6]>::new();
                 for input in &inputs.0 {
-                    infos.push(describe(input, &tensors, &values)?);
+                    let (&dtype, shape, layout, value) = tensors.get(input.tensor)?;
+                    let dense = TensorInfo::dense(dtype, shape.dims());
+                    infos.push(match input.reads {
+                        Reads::Data => TensorInfo { layout, ..dense },
+                        Reads::Shape => dense,
+                        Reads::Value => TensorInfo { value: value.0.as_deref(), ..dense },
+                    });
                 }
                 for output in &outputs.0 {
-                    let (&dtype, shape, layout) = tensors.get(output.tensor).present()?;
+                    let (&dtype, shape, layout, _) = tensors.get(output.tensor)?;
                     was_strided |= !layout.is_dense();
                     infos.push(TensorInfo::dense(dtype, shape.dims()));
                 }
                 runtime.resizer.resize(
                     kernel,
                     infos.split_at(inputs.0.len()),
-                    (&mut resized, &mut tasks),
-                    &mut layouts,
+                    (resized, tasks),
+                    layouts,
                 )?;
                 runtime.statistics.resizes += 1;
                 segment.has_serial_work |= resized.block_dim == 1 && resized.nanos >= SERIAL_NANOS;
@@ -80,13 +84,9 @@ pub(crate) fn resize(
                 (*resized, was_strided) = (Resized::default(), true);
                 tasks.clear();
             }
-            for (output, layout) in outputs.0.iter().zip(&mut layouts) {
+            for (output, layout) in outputs.0.iter().zip(layouts) {
                 if (was_strided || !layout.is_dense())
-                    && tensors
-                        .get_mut(output.tensor)
-                        .present()?
-                        .2
-                        .set_if_neq(std::mem::take(layout))
+                    && tensors.get_mut(output.tensor)?.2.set(std::mem::take(layout))
                 {
                     changes.mark(output.tensor);
                 }
@@ -98,21 +98,4 @@ pub(crate) fn resize(
         }
         Ok(())
     });
-}
-
-#[inline(always)]
-fn describe<'a>(
-    input: &Operand,
-    tensors: &'a Tensors<'_, '_>,
-    values: &'a Query<'_, '_, &Value>,
-) -> Result<TensorInfo<'a>> {
-    let (&dtype, shape, layout) = tensors.get(input.tensor).present()?;
-    let dense = TensorInfo::dense(dtype, shape.dims());
-    Ok(match input.reads {
-        Reads::Data => TensorInfo { layout, ..dense },
-        Reads::Shape => dense,
-        Reads::Value => {
-            TensorInfo { value: values.get(input.tensor).present()?.0.as_deref(), ..dense }
-        }
-    })
 }

@@ -7,11 +7,11 @@ use stepwell_components::device::Stream;
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::op::TensorInfo;
 use stepwell_components::{Dims, Layout, Result, elements};
-use stepwell_graph::ops::Chain;
 use stepwell_graph::ops::rules::broadcast_strides;
+use stepwell_graph::ops::{Chain, Link};
 
-use super::program::{Operand, Program, Single};
-use super::result_order;
+use super::program::{Operand, Program};
+use super::{result_order, routines};
 use crate::InstructionSet;
 use crate::matrix::Matrix;
 use crate::nest::Nest;
@@ -24,33 +24,29 @@ pub(crate) type PerInput<T> = SmallVec<[T; 20]>;
 
 const _: () = assert!(Chain::MAX_INPUTS <= 20);
 
+/// Up to this many elements, calls and planning cost more than the arithmetic.
+const TINY: usize = 2048;
+
 pub(super) fn kernel(isa: InstructionSet, chain: &Chain) -> KernelMod {
     let program = Arc::new(Program::new(isa, chain));
-    let (single, nanos_per_grain) = (program.as_single(), program.nanos(GRAIN));
+    KernelMod::from_fn(move |resize| launch_strided(resize, Arc::clone(&program)))
+}
+
+/// The kernel of one operator, whose `link` reads the inputs in order.
+pub(super) fn single_kernel(isa: InstructionSet, link: Link) -> KernelMod {
+    let flat = routines::select(&link).flat;
     KernelMod::from_fn(move |resize| {
         let count = elements(resize.output(0).shape);
-        let blocks = resize.split(count / GRAIN * nanos_per_grain, count / GRAIN);
         let is_flat = |input: &TensorInfo<'_>| {
             input.layout.is_dense() && [count, 1].contains(&elements(input.shape))
         };
-        match single {
-            Some(single) if blocks == 1 && resize.inputs().iter().all(is_flat) => {
-                launch_flat(resize, single)
-            }
-            _ => launch_strided(resize, Arc::clone(&program)),
-        }
-    })
-}
-
-#[inline]
-fn launch_flat(resize: &mut Resize<'_>, single: Single) -> Result {
-    // The planner takes an input over only if it is as large as the output.
-    (0..=single.second).for_each(|input| resize.may_overwrite(input));
-    resize.launch(move |io| {
-        let a = io.source(0);
-        let b = if single.second == 0 { a } else { io.source(1) };
-        single.apply(io.output(), a, b);
-        Ok(())
+        let Some(flat) = flat.filter(|_| count <= TINY && resize.inputs().iter().all(is_flat))
+        else {
+            return launch_strided(resize, Arc::new(Program::new(isa, &Chain(vec![link]))));
+        };
+        // The planner takes an input over only if it is as large as the output.
+        (0..resize.inputs().len()).for_each(|input| resize.may_overwrite(input));
+        flat(isa, &link, resize)
     })
 }
 

@@ -19,11 +19,11 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     backend
         .add_kernel(move |op: &Chain, _| Ok(chain::kernel(isa, op)))
         .add_kernel(move |&op: &Unary, request| match request.dtypes[0] {
-            DType::F32 => Ok(chain::kernel(isa, &Chain(vec![Link::Unary(op, a)]))),
+            DType::F32 => Ok(chain::single_kernel(isa, Link::Unary(op, a))),
             dtype => Ok(typed::unary(op, dtype)),
         })
         .add_kernel(move |&op: &Binary, request| match request.dtypes[0] {
-            DType::F32 => Ok(chain::kernel(isa, &Chain(vec![Link::Binary(op, a, b)]))),
+            DType::F32 => Ok(chain::single_kernel(isa, Link::Binary(op, a, b))),
             dtype => Ok(typed::binary(op, dtype)),
         })
         .add_kernel(|&op: &Compare, request| Ok(typed::compare(op, request.dtypes[0])))

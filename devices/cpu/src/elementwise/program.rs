@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use stepwell_graph::ops::{Chain, Link, Term};
 
-use super::routines::{self, Patch, Plane, Routine};
+use super::routines::{self, Patch, Plane, Routine, Routines};
 use crate::InstructionSet;
 use crate::matrix::Matrix;
 
@@ -71,7 +71,7 @@ impl Program {
                 .find(is_free)
                 .filter(|&free| free < REGISTERS)
                 .expect("a chain fits the registers");
-            let (routine, cost) = routines::select(&link);
+            let Routines { patch: routine, cycles: cost, .. } = routines::select(&link);
             steps.push(Step { routine, link, sources: link.terms().map(source), register });
             cycles += cost;
         }
@@ -82,21 +82,6 @@ impl Program {
     #[inline]
     pub(crate) fn nanos(&self, count: usize) -> usize {
         count / 64 * (self.cycles + 3)
-    }
-
-    /// The program's only step, if it reads inputs 0 and then 0 or 1.
-    pub(super) fn as_single(&self) -> Option<Single> {
-        match self.steps[..] {
-            [
-                Step {
-                    routine,
-                    link,
-                    sources: [Source::Input(0), Source::Input(second @ 0..=1)],
-                    ..
-                },
-            ] => Some(Single { isa: self.isa, routine, link, second }),
-            _ => None,
-        }
     }
 
     /// Fills `result`. Panics if an operand is too short.
@@ -146,33 +131,5 @@ impl Program {
                 unsafe { (step.routine)(self.isa, &step.link, &patch) };
             }
         }
-    }
-}
-
-/// A program of one step, for operands that are flat. It is small enough to copy into a task,
-/// so that launching a tiny kernel follows no pointer.
-#[derive(Clone, Copy)]
-pub(super) struct Single {
-    isa: InstructionSet,
-    routine: Routine,
-    link: Link,
-    /// The input that is the second operand.
-    pub second: usize,
-}
-
-impl Single {
-    /// Each operand is as long as `result`, or one value, or `None` for what `result` holds now.
-    #[inline(always)]
-    pub(super) fn apply(&self, result: &mut [f32], a: Option<&[f32]>, b: Option<&[f32]>) {
-        let (columns, result) = (result.len(), result.as_mut_ptr());
-        let plane = |operand: Option<&[f32]>| {
-            let (first, length) =
-                operand.map_or((result.cast_const(), columns), |data| (data.as_ptr(), data.len()));
-            assert!(length == columns || length == 1);
-            Plane { first, stride: 0, repeats: length != columns }
-        };
-        let patch = Patch { rows: 1, columns, result, stride: 0, operands: [plane(a), plane(b)] };
-        // SAFETY: each operand is the result, or a slice of the length that its plane needs.
-        unsafe { (self.routine)(self.isa, &self.link, &patch) };
     }
 }

@@ -1,12 +1,14 @@
 //! One vector routine for each elementwise `f32` operator, over a rectangle of elements.
 #![expect(unsafe_code, reason = "an operand may be the result itself, so these take raw pointers")]
 
+use stepwell_components::Result;
+use stepwell_components::kernel::Resize;
 use stepwell_graph::ops::{Binary, Link, Unary};
 
 use super::scalar::Number;
 use crate::InstructionSet;
 use crate::simd::{Floats, Select, Simd, SimdBase, SimdFloat};
-use crate::simd::{dispatch, for_each_vector, load, math, splat, store};
+use crate::simd::{dispatch, for_each_vector, load, math, splat, store, with_token};
 
 /// An operand: rows that are `stride` apart, each contiguous or else one value repeated.
 #[derive(Clone, Copy)]
@@ -106,23 +108,84 @@ unsafe fn by_element(_: InstructionSet, link: &Link, patch: &Patch) {
     }
 }
 
-/// The routine for `link`, and its rough cost in cycles a vector.
-pub(super) fn select(link: &Link) -> (Routine, usize) {
-    macro_rules! routine {
-        ($cost:literal, $walk:ident, $pattern:pat, |$simd:ident, $($x:ident),+| $body:expr) => {{
-            unsafe fn routine(isa: InstructionSet, link: &Link, patch: &Patch) {
-                #[inline(always)]
-                unsafe fn generic<S: Simd>($simd: S, link: &Link, patch: &Patch) {
-                    #[allow(irrefutable_let_patterns, reason = "most operators have no attributes")]
-                    if let $pattern = *link {
-                        // SAFETY: the caller keeps the contract of `Routine`.
-                        unsafe { $walk($simd, patch, #[inline(always)] |$($x),+| $body) }
+/// Sets a task that applies `function` to input 0 and input `SECOND`, each as long as the output
+/// or one value. It is one function with nothing to look up, because a tiny kernel is mostly calls.
+#[inline(always)]
+fn launch_flat<S: Simd, const SECOND: usize>(
+    simd: S,
+    resize: &mut Resize<'_>,
+    function: impl Fn(Floats<S>, Floats<S>) -> Floats<S> + Copy + Send + Sync + 'static,
+) -> Result {
+    resize.launch(move |io| {
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                let (operands, result) =
+                    ([io.source::<f32>(0), io.source(SECOND)], io.output::<f32>());
+                let (length, result) = (result.len(), result.as_mut_ptr());
+                let [a, b] = operands.map(
+                    #[inline(always)]
+                    |operand| {
+                        let (first, own) = operand.map_or((result.cast_const(), length), |data| {
+                            (data.as_ptr(), data.len())
+                        });
+                        assert!(own == length || own == 1);
+                        (first, own < length)
+                    },
+                );
+                for_each_vector!(S, length, |at, count| {
+                    // SAFETY: an operand that does not repeat is as long as the result, or is the result.
+                    unsafe {
+                        let a =
+                            if a.1 { splat(simd, *a.0) } else { load(simd, a.0.add(at), count) };
+                        let b =
+                            if b.1 { splat(simd, *b.0) } else { load(simd, b.0.add(at), count) };
+                        store(simd, function(a, b), result.add(at), count);
                     }
-                }
-                // SAFETY: as above.
-                dispatch!(isa, simd => unsafe { generic(simd, link, patch) })
+                });
+                Ok(())
+            },
+        )
+    })
+}
+
+/// The ways to run one operator.
+#[derive(Clone, Copy)]
+pub(super) struct Routines {
+    pub patch: Routine,
+    /// See [`launch_flat`]. An operator with no vector form has none.
+    pub flat: Option<fn(InstructionSet, &Link, &mut Resize<'_>) -> Result>,
+    /// The rough cost of a vector.
+    pub cycles: usize,
+}
+
+pub(super) fn select(link: &Link) -> Routines {
+    let by_element = |cycles| Routines { patch: by_element, flat: None, cycles };
+    macro_rules! routine {
+        ($cycles:literal, map, $pattern:pat, |$simd:ident, $x:ident| $body:expr) => {
+            routine!(@ $cycles, map, 0, $pattern, $simd, ($x), ($x, _), $body)
+        };
+        ($cycles:literal, zip, $pattern:pat, |$simd:ident, $a:ident, $b:ident| $body:expr) => {
+            routine!(@ $cycles, zip, 1, $pattern, $simd, ($a, $b), ($a, $b), $body)
+        };
+        (@ $cycles:literal, $walk:ident, $second:literal, $pattern:pat, $simd:ident, ($($own:pat),+), ($($both:pat),+), $body:expr) => {{
+            #[allow(irrefutable_let_patterns, reason = "most operators have no attributes")]
+            #[inline(always)]
+            unsafe fn on_patch<S: Simd>($simd: S, link: &Link, patch: &Patch) {
+                let $pattern = *link else { unreachable!() };
+                // SAFETY: the caller keeps the contract of `Routine`.
+                unsafe { $walk($simd, patch, #[inline(always)] |$($own),+| $body) }
             }
-            (routine as Routine, $cost)
+            #[allow(irrefutable_let_patterns, reason = "as above")]
+            fn flat<S: Simd>($simd: S, link: &Link, resize: &mut Resize<'_>) -> Result {
+                let $pattern = *link else { unreachable!() };
+                launch_flat::<S, $second>($simd, resize, #[inline(always)] move |$($both),+| $body)
+            }
+            unsafe fn patch(isa: InstructionSet, link: &Link, patch: &Patch) {
+                // SAFETY: the caller keeps the contract of `Routine`.
+                dispatch!(isa, simd => unsafe { on_patch(simd, link, patch) })
+            }
+            Routines { patch, flat: Some(|isa, link, resize| with_token!(isa, simd => flat(simd, link, resize))), cycles: $cycles }
         }};
     }
     match *link {
@@ -153,9 +216,7 @@ pub(super) fn select(link: &Link) -> (Routine, usize) {
                     math::min::<S>(math::relu(simd, x.mul_add(alpha, beta)), splat(simd, 1.0))
                 })
             }
-            Unary::Sign | Unary::Softplus | Unary::Log | Unary::Sin | Unary::Cos => {
-                (by_element, 400)
-            }
+            Unary::Sign | Unary::Softplus | Unary::Log | Unary::Sin | Unary::Cos => by_element(400),
         },
         Link::Binary(op, ..) => match op {
             Binary::Add => routine!(1, zip, _, |simd, a, b| a + b),
@@ -164,7 +225,7 @@ pub(super) fn select(link: &Link) -> (Routine, usize) {
             Binary::Div => routine!(3, zip, _, |simd, a, b| a / b),
             Binary::Max => routine!(1, zip, _, |simd, a, b| math::max::<S>(a, b)),
             Binary::Min => routine!(1, zip, _, |simd, a, b| math::min::<S>(a, b)),
-            Binary::Pow | Binary::Mod | Binary::Fmod => (by_element, 800),
+            Binary::Pow | Binary::Mod | Binary::Fmod => by_element(800),
         },
     }
 }

@@ -35,41 +35,28 @@ pub(crate) enum Token {
 #[derive(Clone, Copy, Debug)]
 pub struct InstructionSet(pub(crate) Token);
 
-/// Evaluates `$body` with `$simd` bound to the token of an [`InstructionSet`], in a function that
-/// is compiled for that set.
-macro_rules! dispatch {
-    ($isa:expr, $simd:ident => $body:expr) => {{
-        use $crate::simd::Token;
+/// Evaluates `$body` with `$simd` bound to the token of an [`InstructionSet`].
+macro_rules! with_token {
+    ($isa:expr, $simd:ident => $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512($simd) => $simd.vectorize(
-                #[inline(always)]
-                move || $body,
-            ),
+            $crate::simd::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2($simd) => $simd.vectorize(
-                #[inline(always)]
-                move || $body,
-            ),
+            $crate::simd::Token::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            Token::Neon($simd) => $simd.vectorize(
-                #[inline(always)]
-                move || $body,
-            ),
-            Token::Portable($simd) => $crate::simd::out_of_line(
-                #[inline(always)]
-                move || $body,
-            ),
+            $crate::simd::Token::Neon($simd) => $body,
+            $crate::simd::Token::Portable($simd) => $body,
         }
-    }};
+    };
 }
-pub(crate) use dispatch;
 
-/// Keeps the portable routine's registers and stack frame out of the dispatching function.
-#[inline(never)]
-pub(crate) fn out_of_line<R>(routine: impl FnOnce() -> R) -> R {
-    routine()
+/// As [`with_token!`], in a function that is compiled for that instruction set.
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        $crate::simd::with_token!($isa, $simd => $simd.vectorize(#[inline(always)] move || $body))
+    };
 }
+pub(crate) use {dispatch, with_token};
 
 impl InstructionSet {
     /// Every set that this machine has, fastest first.
@@ -92,12 +79,12 @@ impl InstructionSet {
         fn of<S: Simd>(_: S) -> usize {
             Floats::<S>::LEN
         }
-        dispatch!(self, simd => of(simd))
+        with_token!(self, simd => of(simd))
     }
 
     /// The columns in a panel of packed weights.
     pub(crate) fn panel_width(self) -> usize {
-        self.lanes() * dispatch!(self, simd => panel_vectors(simd))
+        self.lanes() * with_token!(self, simd => panel_vectors(simd))
     }
 }
 
