@@ -131,9 +131,9 @@ impl dyn Stream + '_ {
         }
         let rows = output.len().div_ceil(width).div_ceil(blocks);
         let (blocks, output) = (output.len().div_ceil(rows * width), Parts::of(output));
-        // SAFETY: each block runs once.
         self.split(blocks, &|block, _| {
-            work(block * rows, unsafe { output.get(block, rows * width) })
+            // SAFETY: each block runs once.
+            work(block * rows, unsafe { output.get(block, rows * width) });
         });
     }
 }

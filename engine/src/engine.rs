@@ -26,6 +26,8 @@ impl<F: FnOnce(&mut Engine)> Plugin for F {
     }
 }
 
+type Setup = Arc<dyn Fn(&mut World) + Send + Sync>;
+
 /// Plugins, operators and devices. A model keeps what its engine had when it was loaded.
 #[derive(Clone)]
 pub struct Engine {
@@ -33,7 +35,7 @@ pub struct Engine {
     onnx: Arc<OnnxReader>,
     backends: AHashMap<String, Arc<Backend>>,
     pub(crate) systems: Vec<AddedSystem>,
-    pub(crate) setups: Vec<Arc<dyn Fn(&mut World) + Send + Sync>>,
+    pub(crate) setups: Vec<Setup>,
 }
 
 impl Engine {

@@ -28,6 +28,8 @@ mod session;
 mod steps;
 
 /// The version of `bevy_ecs` that added systems and components must use.
+///
+/// Its derive macros need the name in scope: `use stepwell::bevy_ecs::{self, prelude::*};`.
 pub use bevy_ecs;
 pub use engine::{Engine, Plugin};
 pub use model::Model;

@@ -3,12 +3,15 @@
 //! A quick pass, in constant time a block, reuses a freed block of the same size. Only if that
 //! would make the arena grow well past the peak of live bytes does a slower search pack them.
 
+use std::cmp::Reverse;
+
 use ahash::AHashMap;
 use stepwell_components::ALIGNMENT;
 use stepwell_components::memory::Slot;
 
-/// The search takes time quadratic in the blocks, so more than this keep their quick offsets.
-const MOST_PACKED: usize = 8192;
+/// An attempt at packing takes steps quadratic in the blocks, so over 8,192 of them get none.
+const SEARCH_STEPS: usize = 8192 * 8192;
+const MOST_ATTEMPTS: usize = 32;
 
 /// An index into [`Arena::blocks`].
 pub(crate) type BlockId = u32;
@@ -48,7 +51,9 @@ pub(crate) struct Arena {
     placed_events: usize,
     /// For each size, the block that was freed last.
     free: AHashMap<usize, BlockId>,
-    live: usize,
+    /// The bytes that are live now, without padding and with it.
+    live: (usize, usize),
+    peak_padded: usize,
     pub size: usize,
     pub peak_live: usize,
 }
@@ -58,7 +63,8 @@ impl Arena {
         self.blocks.clear();
         self.events.clear();
         self.free.clear();
-        (self.placed_events, self.live, self.size, self.peak_live) = (0, 0, 0, 0);
+        (self.placed_events, self.size) = (0, 0);
+        (self.live, self.peak_live, self.peak_padded) = Default::default();
     }
 
     /// A block with one holder that is somewhere else.
@@ -93,7 +99,10 @@ impl Arena {
             let last_free = self.free.entry(block.padded()).or_insert(NONE);
             if let Event::Release(_) = event {
                 self.blocks[id as usize].next_free = std::mem::replace(last_free, id);
-                self.live = self.live.saturating_sub(block.bytes);
+                self.live = (
+                    self.live.0.saturating_sub(block.bytes),
+                    self.live.1.saturating_sub(block.padded()),
+                );
                 continue;
             }
             self.blocks[id as usize].offset = match self.blocks.get(*last_free as usize) {
@@ -105,46 +114,47 @@ impl Arena {
             };
             self.size =
                 self.size.max(self.blocks[id as usize].offset.saturating_add(block.padded()));
-            self.live = self.live.saturating_add(block.bytes);
-            self.peak_live = self.peak_live.max(self.live);
+            self.live = (
+                self.live.0.saturating_add(block.bytes),
+                self.live.1.saturating_add(block.padded()),
+            );
+            (self.peak_live, self.peak_padded) =
+                (self.peak_live.max(self.live.0), self.peak_padded.max(self.live.1));
         }
         self.placed_events = self.events.len();
     }
 
-    /// Whether the arena is within a few percent of what any placement needs.
-    pub(crate) fn is_tight(&self) -> bool {
-        self.size - self.peak_live <= self.peak_live / 32 + ALIGNMENT
+    /// Whether the blocks fit in `capacity`, or in little more than any placement needs.
+    fn is_good_enough(&self, capacity: usize) -> bool {
+        // Padding is part of that.
+        self.size <= capacity.max(self.peak_padded.saturating_add(self.peak_padded / 32))
     }
 
-    /// Searches for a smaller placement of all blocks.
-    pub(crate) fn pack(&mut self) {
-        let mut spans = self.spans();
-        if spans.len() > MOST_PACKED {
+    /// Searches for a smaller placement of all blocks, unless they fit in `capacity` already.
+    pub(crate) fn pack(&mut self, capacity: usize) {
+        if self.is_good_enough(capacity) {
             return;
         }
-        // No one order is best for all graphs, and the first is usually at the bound already.
-        let orders: [fn(&Span) -> (usize, usize); 4] = [
-            |span| (!span.bytes, span.first),
-            |span| (!span.bytes.saturating_mul(span.last - span.first), span.first),
-            |span| (!span.pressure, !(span.last - span.first)),
-            |span| (!span.pressure, !span.bytes),
-        ];
-        for order in orders {
-            spans.sort_unstable_by_key(|span| (order(span), span.block));
+        let mut spans = self.spans();
+        spans.sort_unstable_by_key(|span| (Reverse(span.bytes), span.first));
+        // Largest first is usually at the bound. If not, the block that stuck out goes first.
+        for _ in 0..(SEARCH_STEPS / spans.len().pow(2)).min(MOST_ATTEMPTS) {
             let size = fit(&mut spans);
             if size < self.size {
                 self.size = size;
                 spans.iter().for_each(|span| self.blocks[span.block as usize].offset = span.offset);
             }
-            if self.is_tight() {
+            if self.is_good_enough(capacity) {
                 break;
             }
+            let highest =
+                spans.iter().rposition(|span| span.offset.saturating_add(span.bytes) == size);
+            spans[..=highest.unwrap_or(0)].rotate_right(1);
         }
     }
 
     fn spans(&self) -> Vec<Span> {
         let (mut spans, mut positions) = (Vec::new(), vec![usize::MAX; self.blocks.len()]);
-        let (mut live, mut history) = (0usize, Vec::with_capacity(self.events.len()));
         for (time, &event) in self.events.iter().enumerate() {
             let (Event::Acquire(id) | Event::Release(id)) = event;
             let block = &self.blocks[id as usize];
@@ -153,27 +163,10 @@ impl Arena {
                 Event::Acquire(_) => {
                     positions[id as usize] = spans.len();
                     let (bytes, last) = (block.padded(), self.events.len());
-                    spans.push(Span {
-                        block: id,
-                        bytes,
-                        first: time,
-                        last,
-                        pressure: 0,
-                        offset: 0,
-                    });
-                    live = live.saturating_add(bytes);
+                    spans.push(Span { block: id, bytes, first: time, last, offset: 0 });
                 }
-                Event::Release(_) => {
-                    spans[positions[id as usize]].last = time;
-                    live = live.saturating_sub(block.padded());
-                }
+                Event::Release(_) => spans[positions[id as usize]].last = time,
             }
-            history.push(live);
-        }
-        if spans.len() <= MOST_PACKED {
-            spans.iter_mut().for_each(|span| {
-                span.pressure = history[span.first..span.last].iter().copied().max().unwrap_or(0)
-            });
         }
         spans
     }
@@ -186,8 +179,7 @@ struct Span {
     bytes: usize,
     first: usize,
     last: usize,
-    /// The most bytes that are live at any time in its life.
-    pressure: usize,
+
     offset: usize,
 }
 
@@ -247,7 +239,7 @@ mod tests {
             arena.place();
             assert_disjoint(&arena);
             let quick = arena.size;
-            arena.pack();
+            arena.pack(0);
             assert_disjoint(&arena);
             assert!((arena.peak_live..=quick).contains(&arena.size));
         }

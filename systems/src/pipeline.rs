@@ -5,6 +5,7 @@
 //! installs, allocates and launches while the next is being made.
 
 use std::collections::VecDeque;
+use std::mem::swap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use bevy_ecs::system::SystemState;
 
 use stepwell_components::device::Device;
 use stepwell_components::entities::{Shape, Value};
-use stepwell_components::memory::Address;
+
 use stepwell_components::{Layout, Result, ensure};
 
 use crate::actors::Segment;
@@ -61,17 +62,23 @@ struct Shadow {
     world: World,
     schedule: Schedule,
     planned: SystemState<Planned<'static, 'static>>,
+    /// What the last segment's imports replaced. It belongs to this world's plans of other
+    /// segments, which may differ from the cached ones that the step is using.
+    displaced: Vec<Imported>,
 }
 
-type Imported = (Entity, Shape, Layout, Value, Address);
+type Imported = (Entity, Shape, Layout, Value);
 
 impl Shadow {
-    fn begin(&mut self, segment: Entity, key: Vec<u64>, imports: Vec<Imported>) -> Result {
+    fn begin(&mut self, segment: Entity, key: Vec<u64>, mut imports: Vec<Imported>) -> Result {
         let mut planned = self.planned.get_mut(&mut self.world).present()?;
-        for (tensor, shape, layout, value, address) in imports {
-            let mut own = planned.tensors.get_mut(tensor).present()?;
-            (*own.0, *own.1, *own.2, *own.3) = (shape, layout, value, address);
+        for (tensor, shape, layout, value) in self.displaced.iter_mut().chain(&mut imports) {
+            let mut own = planned.tensors.get_mut(*tensor).present()?;
+            swap(&mut *own.0, shape);
+            swap(&mut *own.1, layout);
+            swap(&mut *own.2, value);
         }
+        self.displaced = imports;
         self.world.resource_scope(|world, mut runtime: Mut<'_, Runtime>| {
             (runtime.segment, runtime.key, runtime.failure) = (segment, key, None);
             infer::begin_plan(&mut runtime, &mut *world.get_mut(segment).ok_or_else(missing)?);
@@ -166,8 +173,8 @@ pub(crate) fn start(
     }
 
     let import = |tensor: Entity| {
-        let (shape, layout, value, address) = planned.tensors.get(tensor).present()?;
-        Ok((tensor, shape.clone(), layout.clone(), value.clone(), *address))
+        let (shape, layout, value, _) = planned.tensors.get(tensor).present()?;
+        Ok((tensor, shape.clone(), layout.clone(), value.clone()))
     };
     let imports =
         segment.imports.iter().map(|found| import(found.tensor)).collect::<Result<Vec<_>>>()?;
@@ -196,7 +203,8 @@ fn shadow(runtime: &mut Runtime) -> Result<Arc<Mutex<Shadow>>> {
         let mut schedule = stages::serial_schedule();
         schedule.add_systems((infer::infer_shapes, stages::resize::resize).chain());
         let planned = SystemState::new(&mut world);
-        pipeline.shadow = Some(Arc::new(Mutex::new(Shadow { world, schedule, planned })));
+        pipeline.shadow =
+            Some(Arc::new(Mutex::new(Shadow { world, schedule, planned, displaced: Vec::new() })));
     }
     pipeline.shadow.clone().ok_or_else(missing)
 }

@@ -21,6 +21,15 @@ const MOST_PLANS: usize = 512;
 /// How many keys that were used once are remembered.
 const SEEN_KEYS: usize = 1024;
 
+/// A run of a plan's launches whose streams run side by side.
+#[derive(Clone)]
+pub(crate) struct PlannedFork {
+    pub launches: Range<usize>,
+    pub fork: Fork,
+    /// Its kernels, in the fork's order.
+    pub members: Vec<Entity>,
+}
+
 /// The part of a plan that belongs to no kernel or tensor.
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
@@ -31,8 +40,7 @@ pub(crate) struct Plan {
     /// Whether it has been wanted twice, which earns it a place in the cache.
     pub is_reused: bool,
     pub launches: Vec<Entity>,
-    /// Runs of `launches` whose streams run side by side, with the kernels in the fork's order.
-    pub forks: Vec<(Range<usize>, Fork, Vec<Entity>)>,
+    pub forks: Vec<PlannedFork>,
     /// The bytes that each slot that it writes must have.
     pub reservations: Vec<(Slot, usize)>,
     pub arena_bytes: usize,

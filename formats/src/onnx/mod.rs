@@ -2,7 +2,7 @@
 
 mod node;
 mod operators;
-mod proto;
+pub mod proto;
 mod reader;
 mod tensor;
 

@@ -1,28 +1,39 @@
 //! The parts of ONNX's protobuf messages that the reader uses. Other fields are skipped.
+//!
+//! They also serve to write small models, as examples and tests do.
+#![expect(missing_docs, reason = "the fields are those of ONNX's specification")]
 
 use prost::Message;
 use prost::bytes::Bytes;
+use stepwell_components::DType;
+use stepwell_components::program::Dim;
 
-#[derive(Message)]
-pub(super) struct Model {
+use super::tensor::type_code;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub ir_version: i64,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
 }
 
-#[derive(Message)]
-pub(super) struct Opset {
+#[derive(Clone, PartialEq, Message)]
+pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
     #[prost(int64, tag = "2")]
     pub version: i64,
 }
 
-#[derive(Message)]
-pub(super) struct Graph {
+#[derive(Clone, PartialEq, Message)]
+pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
+    #[prost(string, tag = "2")]
+    pub name: String,
     #[prost(message, repeated, tag = "5")]
     pub initializers: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]
@@ -33,8 +44,8 @@ pub(super) struct Graph {
     pub sparse_initializers: Vec<Bytes>,
 }
 
-#[derive(Message)]
-pub(super) struct Node {
+#[derive(Clone, PartialEq, Message)]
+pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -49,8 +60,8 @@ pub(super) struct Node {
     pub domain: String,
 }
 
-#[derive(Message)]
-pub(super) struct Attribute {
+#[derive(Clone, PartialEq, Message)]
+pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(float, tag = "2")]
@@ -73,8 +84,8 @@ pub(super) struct Attribute {
     pub kind: i32,
 }
 
-#[derive(Message)]
-pub(super) struct Tensor {
+#[derive(Clone, PartialEq, Message)]
+pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -102,46 +113,102 @@ pub(super) struct Tensor {
     pub location: i32,
 }
 
-#[derive(Message)]
-pub(super) struct Entry {
+#[derive(Clone, PartialEq, Message)]
+pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(string, tag = "2")]
     pub value: String,
 }
 
-#[derive(Message)]
-pub(super) struct Declaration {
+#[derive(Clone, PartialEq, Message)]
+pub struct Declaration {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
     pub kind: Option<Type>,
 }
 
-#[derive(Message)]
-pub(super) struct Type {
+#[derive(Clone, PartialEq, Message)]
+pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
-pub(super) struct TensorType {
+#[derive(Clone, PartialEq, Message)]
+pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub dtype: i32,
     #[prost(message, optional, tag = "2")]
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
-pub(super) struct Shape {
+#[derive(Clone, PartialEq, Message)]
+pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dims: Vec<Dimension>,
 }
 
-#[derive(Message)]
-pub(super) struct Dimension {
+#[derive(Clone, PartialEq, Message)]
+pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub size: Option<i64>,
     #[prost(string, tag = "2")]
     pub name: String,
+}
+
+impl Model {
+    /// A model that imports only the default domain.
+    pub fn new(graph: Graph, version: i64) -> Self {
+        Self {
+            ir_version: 8,
+            graph: Some(graph),
+            opsets: vec![Opset { domain: String::new(), version }],
+        }
+    }
+
+    /// The contents of its file.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.encode_to_vec()
+    }
+}
+
+impl Node {
+    /// A node with no name and no attributes.
+    pub fn new(operator: &str, inputs: &[&str], outputs: &[&str]) -> Self {
+        let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
+        Self {
+            operator: operator.into(),
+            inputs: owned(inputs),
+            outputs: owned(outputs),
+            ..Self::default()
+        }
+    }
+}
+
+impl Tensor {
+    /// A copy of `tensor`.
+    pub fn new(name: &str, tensor: &stepwell_components::Tensor) -> Self {
+        let (dims, raw) = (
+            tensor.shape().iter().map(|&size| size as i64).collect(),
+            Bytes::copy_from_slice(tensor.bytes()),
+        );
+        Self { name: name.into(), dtype: type_code(tensor.dtype()), dims, raw, ..Self::default() }
+    }
+}
+
+impl Declaration {
+    /// A tensor with a declared shape.
+    pub fn new(name: &str, dtype: DType, dims: &[Dim]) -> Self {
+        let dim = |dim: &Dim| match dim {
+            Dim::Fixed(size) => Dimension { size: Some(*size as i64), name: String::new() },
+            Dim::Named(name) => Dimension { size: None, name: name.to_string() },
+            Dim::Any => Dimension::default(),
+        };
+        let shape = Some(Shape { dims: dims.iter().map(dim).collect() });
+        Self {
+            name: name.into(),
+            kind: Some(Type { tensor: Some(TensorType { dtype: type_code(dtype), shape }) }),
+        }
+    }
 }

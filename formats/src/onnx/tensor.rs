@@ -6,34 +6,41 @@ use std::path::{Component, Path, PathBuf};
 
 use bytemuck::{Pod, cast_slice};
 use stepwell_components::program::Dim;
-use stepwell_components::{DType, Error, Result, Tensor, bail, byte_size, ensure, error};
+use stepwell_components::{DType, Error, Result, Tensor, byte_size, ensure, error};
 use stepwell_graph::ops::rules::sizes;
 
 use super::proto;
 
+/// ONNX's number for a type.
+pub(super) fn type_code(dtype: DType) -> i32 {
+    match dtype {
+        DType::F32 => 1,
+        DType::U8 => 2,
+        DType::I8 => 3,
+        DType::U16 => 4,
+        DType::I16 => 5,
+        DType::I32 => 6,
+        DType::I64 => 7,
+        DType::Bool => 9,
+        DType::F16 => 10,
+        DType::F64 => 11,
+        DType::U32 => 12,
+        DType::U64 => 13,
+        DType::BF16 => 16,
+    }
+}
+
 /// The type with ONNX's number `code`.
 pub(super) fn dtype(code: i64) -> Result<DType> {
-    Ok(match code {
-        1 => DType::F32,
-        2 => DType::U8,
-        3 => DType::I8,
-        4 => DType::U16,
-        5 => DType::I16,
-        6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
-        10 => DType::F16,
-        11 => DType::F64,
-        12 => DType::U32,
-        13 => DType::U64,
-        16 => DType::BF16,
-        8 => bail!(Unsupported, "strings are not supported"),
-        14 | 15 => bail!(Unsupported, "complex numbers are not supported"),
-        17.. => bail!(
+    let found = DType::ALL.iter().copied().find(|&dtype| i64::from(type_code(dtype)) == code);
+    found.ok_or_else(|| match code {
+        8 => error!(Unsupported, "strings are not supported"),
+        14 | 15 => error!(Unsupported, "complex numbers are not supported"),
+        17.. => error!(
             Unsupported,
             "floats of 8 bits or fewer and integers of 4 or fewer are not supported"
         ),
-        _ => bail!(Format, "{code} is not an element type"),
+        _ => error!(Format, "{code} is not an element type"),
     })
 }
 

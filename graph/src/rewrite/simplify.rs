@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use stepwell_components::device::PreparedWeights;
 use stepwell_components::kernel::Resizer;
 use stepwell_components::op::{Shapes, TensorInfo};
-use stepwell_components::{DType, Result, Tensor, byte_size, catch_panic, ensure, evaluate};
+use stepwell_components::{DType, Dims, Result, Tensor, byte_size, catch_panic, ensure, evaluate};
 
 use super::Editor;
 use crate::ops::{Binary, Cast, Concat, Identity, Merge, Unary};
@@ -24,6 +24,9 @@ const SMALL_CONSTANT: usize = 64;
 /// Only this many nodes with the same operator type and inputs are compared with a new one.
 const MERGE_CANDIDATES: usize = 16;
 
+/// What two nodes must share to be worth comparing: the operator's type, the scope and the inputs.
+type Signature = (TypeId, Scope, SmallVec<[ValueId; 3]>);
+
 /// Folds constants with the kernels of `host`, resolves branches on constants, drops identities,
 /// merges repeated nodes and removes dead code.
 pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
@@ -31,8 +34,7 @@ pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
     let host = Target { weights: &PreparedWeights::default(), ..host };
     let resizer = Resizer { copy: host.copy()?, threads: 1 };
     let mut constants = AHashMap::new();
-    let mut seen: AHashMap<(TypeId, Scope, SmallVec<[ValueId; 3]>), SmallVec<[usize; 1]>> =
-        AHashMap::with_capacity(graph.nodes.len());
+    let mut seen = AHashMap::<Signature, SmallVec<[usize; 1]>>::with_capacity(graph.nodes.len());
 
     graph.edit(|editor, mut node| {
         node.scope = effective_scope(editor.graph(), node.scope);
@@ -41,7 +43,7 @@ pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
                 editor.graph().constant(*input).filter(|c| c.bytes().len() <= SMALL_CONSTANT)
             {
                 let bytes = SmallVec::<[u8; SMALL_CONSTANT]>::from_slice(small.bytes());
-                let shape = stepwell_components::Dims::from_slice(small.shape());
+                let shape = Dims::from_slice(small.shape());
                 *input = *constants.entry((small.dtype(), shape, bytes)).or_insert(*input);
             }
         }

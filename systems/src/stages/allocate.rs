@@ -100,8 +100,8 @@ pub(super) fn allocate(
 
         let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(Slot::ARENA));
         arena.place();
-        if is_whole && arena.size > capacity && !arena.is_tight() {
-            arena.pack();
+        if is_whole {
+            arena.pack(capacity);
         }
         if window.start > 0 && arena.size > capacity {
             runtime.grow(Slot::ARENA, arena.size, segment.plan.arena_bytes)?;

@@ -12,7 +12,7 @@ use super::infer::blame;
 use super::route::RoutedTensors;
 use crate::actors::{LoopEntrance, Segment};
 use crate::control::Interrupt;
-use crate::plan::Plan;
+use crate::plan::{Plan, PlannedFork};
 use crate::rows::Members;
 use crate::runtime::{Present, Runtime};
 
@@ -83,7 +83,7 @@ fn run_plan(
     mut first: usize,
     kernels: &Kernels<'_, '_, '_>,
 ) -> Result {
-    for (range, fork, members) in &plan.forks {
+    for PlannedFork { launches: range, fork, members } in &plan.forks {
         run_in_turn(runtime, &plan.launches[first..range.start], kernels)?;
         let context = Context { stream: &*runtime.stream, draw: runtime.draw };
         let outcome = fork.run(&mut runtime.memory, &context, || runtime.interrupt.check());

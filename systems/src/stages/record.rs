@@ -1,7 +1,5 @@
 //! Record: points each kernel's tasks at their memory, so that Launch looks up no tensor.
 
-use std::ops::Range;
-
 use bevy_ecs::change_detection::ContiguousMut;
 use bevy_ecs::prelude::*;
 use stepwell_components::Result;
@@ -13,6 +11,7 @@ use stepwell_components::task::{Fork, Tasks};
 
 use super::infer::for_each_kernel;
 use crate::actors::Segment;
+use crate::plan::PlannedFork;
 use crate::rows::{Rows, Tables};
 use crate::runtime::{Present, Runtime};
 
@@ -84,7 +83,7 @@ fn record_fork(
     searched: &mut usize,
     kernels: &Kernels<'_>,
     streams: &Query<'_, '_, &StreamId>,
-) -> Result<Option<(Range<usize>, Fork, Vec<Entity>)>> {
+) -> Result<Option<PlannedFork>> {
     let mut launched = Vec::new();
     for &kernel in members {
         let tasks = kernels.get(kernel)?.3;
@@ -104,9 +103,7 @@ fn record_fork(
     let branches = launched
         .chunk_by(|a, b| a.0 == b.0)
         .map(|branch| branch.iter().map(|&(.., tasks)| tasks.clone()).collect());
-    Ok(Some((
-        start..*searched,
-        Fork::new(branches.collect())?,
-        launched.iter().map(|&(_, kernel, _)| kernel).collect(),
-    )))
+    let (fork, members) =
+        (Fork::new(branches.collect())?, launched.iter().map(|&(_, kernel, _)| kernel).collect());
+    Ok(Some(PlannedFork { launches: start..*searched, fork, members }))
 }

@@ -90,7 +90,7 @@ fn real_binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Pow => a.powf(b),
         Binary::Fmod => a % b,
         Binary::Mod => match a % b {
-            rest if rest == 0.0 => 0f64.copysign(b),
+            0.0 => 0f64.copysign(b),
             rest if (rest < 0.0) != (b < 0.0) => rest + b,
             rest => rest,
         },

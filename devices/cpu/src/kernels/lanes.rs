@@ -10,7 +10,7 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan, require_f32};
 use crate::matrix::Matrix;
 use crate::simd::{
-    Simd, SimdBase, dispatch, for_each_vector, keep_first, math, read, splat, write,
+    Select, Simd, SimdBase, dispatch, for_each_vector, keep_first, math, read, splat, write,
 };
 
 /// The floats that are normalised before the tail takes them.
@@ -88,16 +88,16 @@ pub(super) fn softmax<S: Simd>(simd: S, lane: &mut [f32]) -> bool {
 #[inline(always)]
 fn log_softmax<S: Simd>(simd: S, lane: &mut [f32]) {
     let peak = peak(simd, lane);
-    let log_sum = fold_lane(
-        simd,
-        lane,
-        0.0,
-        #[inline(always)]
-        |x| math::exp(simd, x - peak),
-        #[inline(always)]
-        |a, b| a + b,
-    )
-    .ln();
+    // The peak's own 1 stays out of the sum, in which it would swamp the small terms.
+    let (mut peaks, mut rest) = (splat(simd, 0.0), splat(simd, 0.0));
+    for_each_vector!(S, lane.len(), |at, count| {
+        let shifted =
+            keep_first(simd, read(simd, lane, at, count) - peak, count, f32::NEG_INFINITY);
+        let (is_peak, weight) = (shifted.simd_eq(0.0), math::exp(simd, shifted));
+        peaks = is_peak.select(peaks + 1.0, peaks);
+        rest = is_peak.select(rest, rest + weight);
+    });
+    let log_sum = (peaks.reduce_sum() - 1.0 + rest.reduce_sum()).ln_1p();
     for_each_vector!(S, lane.len(), |at, count| {
         write(simd, read(simd, lane, at, count) - peak - log_sum, lane, at, count);
     });

@@ -103,8 +103,9 @@ impl Product {
         if self.blocks > 1 {
             let workers = resize.workers(self.blocks);
             // Thinner bands read the right operand more often, so only imbalance justifies them.
-            let is_even =
-                |bands: &usize| (bands * panels) % workers == 0 || bands * panels >= 8 * workers;
+            let is_even = |bands: &usize| {
+                (bands * panels).is_multiple_of(workers) || bands * panels >= 8 * workers
+            };
             self.bands = (self.bands..=most_bands).find(is_even).unwrap_or(self.bands);
             self.blocks = self.blocks.min(self.bands * panels);
         }

@@ -29,6 +29,7 @@ fn power_of_two<S: Simd>(rounded: Floats<S>, bias: u32) -> Floats<S> {
 #[inline(always)]
 fn exp2_in_range<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     // On [-1/2, 1/2].
+    #[expect(clippy::approx_constant, reason = "a fitted coefficient, not ln(2)")]
     const FRACTION: [f32; 6] =
         [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
     let rounded = x + ROUNDER;

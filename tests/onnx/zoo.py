@@ -1,0 +1,43 @@
+"""Writes models in the ONNX model-zoo layout, and checks them with the `stepwell` command."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+ROOT = Path(__file__).resolve().parents[2]
+STEPWELL = Path(os.environ.get("STEPWELL", ROOT / "target/release/stepwell")).resolve()
+
+
+def write(folder, model, cases, rtol, atol):
+    """`cases` holds a list of inputs and a list of outputs for each case."""
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx")
+    (folder / "data.json").write_text(json.dumps({"rtol": rtol, "atol": atol}))
+    for number, (inputs, outputs) in enumerate(cases):
+        case = folder / f"test_data_set_{number}"
+        case.mkdir()
+        for kind, arrays in (("input", inputs), ("output", outputs)):
+            for index, array in enumerate(arrays):
+                is_proto = isinstance(array, onnx.TensorProto)
+                tensor = array if is_proto else numpy_helper.from_array(np.asarray(array))
+                onnx.save_tensor(tensor, case / f"{kind}_{index}.pb")
+
+
+def check(folder, *options):
+    """Returns the number of cases that pass, and the message of each model that has a failure."""
+    result = subprocess.run([STEPWELL, "check", folder, *options], capture_output=True, text=True)
+    assert result.returncode in (0, 1), result.stderr
+    failures = re.findall(r"^FAIL  (\S+?)(?: \(case \d+\))?: (.*)", result.stdout, re.MULTILINE)
+    passed = int(re.search(r"^(\d+) passed", result.stdout, re.MULTILINE)[1])
+    return passed, {Path(path).name: message for path, message in failures}
+
+
+def instruction_sets():
+    listing = subprocess.run([STEPWELL, "devices"], capture_output=True, text=True, check=True)
+    return listing.stdout.split("instruction sets: ")[1].splitlines()[0].split(", ")

@@ -1,0 +1,15 @@
+//! Tests through the `stepwell` crate's public interface.
+
+mod accuracy;
+mod binding;
+mod control_flow;
+mod failures;
+mod fusion;
+mod onnx;
+mod overlap;
+mod plans;
+mod plugins;
+mod runtimes;
+mod state;
+mod steps;
+mod traps;

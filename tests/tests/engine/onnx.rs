@@ -1,0 +1,188 @@
+//! The ONNX reader.
+
+use std::fs;
+use std::path::Path;
+
+use stepwell::onnx::proto::{Attribute, Declaration, Entry, Graph, Model, Node, Tensor as Weight};
+use stepwell::{DType, Dim, Engine, ErrorKind, Tensor};
+use stepwell_tests::{floats, run};
+
+fn matrix(name: &str) -> Declaration {
+    Declaration::new(name, DType::F32, &["n".into(), "n".into()])
+}
+
+fn graph(nodes: Vec<Node>) -> Graph {
+    Graph { nodes, inputs: vec![matrix("x")], outputs: vec![matrix("y")], ..Graph::default() }
+}
+
+fn load(graph: Graph, opset: i64) -> stepwell::Result<stepwell::Model> {
+    Engine::new().load_bytes(&Model::new(graph, opset).to_bytes())
+}
+
+fn ints(name: &str, values: &[i64]) -> Attribute {
+    Attribute { name: name.into(), kind: 7, ints: values.to_vec(), ..Attribute::default() }
+}
+
+#[test]
+fn an_operator_means_what_its_opset_says_and_names_are_not_trusted() {
+    let softmax = |opset| {
+        let axis = Attribute { name: "axis".into(), kind: 2, int: 0, ..Attribute::default() };
+        let node = Node { attributes: vec![axis], ..Node::new("Softmax", &["x"], &["y"]) };
+        run(
+            &mut load(graph(vec![node]), opset).unwrap().session().unwrap(),
+            &[&floats(&[1, 2], &[0.0; 2])],
+        )
+    };
+    assert_eq!(
+        (softmax(11), softmax(13)),
+        (vec![floats(&[1, 2], &[0.5; 2])], vec![floats(&[1, 2], &[1.0; 2])])
+    );
+}
+
+#[test]
+fn every_unsupported_operator_is_listed_at_once() {
+    let foreign = Node { domain: "com.example".into(), ..Node::new("Relu", &["b"], &["y"]) };
+    let error = load(
+        graph(vec![Node::new("Det", &["x"], &["a"]), Node::new("Det", &["a"], &["b"]), foreign]),
+        17,
+    )
+    .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert_eq!(
+        error.to_string(),
+        "unsupported operators:\n  Det (node 'a' and 1 more)\n  com.example.Relu (node 'y')"
+    );
+}
+
+#[test]
+fn a_malformed_graph_is_refused_with_the_cause() {
+    let relu = |input, output| Node::new("Relu", &[input], &[output]);
+    for (nodes, expected) in [
+        (vec![relu("z", "y")], "node 'y' (Relu): 'z' is not defined before it is used"),
+        (vec![relu("x", "y"), relu("x", "y")], "node 'y' (Relu): 'y' is defined twice"),
+        (
+            vec![Node::new("Add", &["x"], &["y"])],
+            "node 'y' (Add): expected at least 2 inputs, got 1",
+        ),
+        (
+            vec![Node { attributes: vec![ints("axes", &[0])], ..relu("x", "y") }],
+            "node 'y' (Relu): attribute 'axes' is not supported",
+        ),
+    ] {
+        assert_eq!(load(graph(nodes), 17).unwrap_err().to_string(), expected);
+    }
+    assert!(
+        Engine::new()
+            .load_bytes(b"<html>")
+            .unwrap_err()
+            .to_string()
+            .starts_with("not an ONNX model")
+    );
+}
+
+/// Running sums of the columns from the last, stacked twice: as they come, and back in place.
+fn reverse_scan() -> Graph {
+    let vector = |name| Declaration::new(name, DType::F32, &[Dim::Fixed(2)]);
+    let body = Graph {
+        nodes: vec![Node::new("Add", &["sum", "column"], &["next"])],
+        inputs: vec![vector("sum"), vector("column")],
+        outputs: vec![vector("next"); 3],
+        ..Graph::default()
+    };
+    let attributes = vec![
+        Attribute {
+            name: "body".into(),
+            kind: 5,
+            graph: Some(body.into()),
+            ..Attribute::default()
+        },
+        Attribute { name: "num_scan_inputs".into(), kind: 2, int: 1, ..Attribute::default() },
+        ints("scan_input_axes", &[-1]),
+        ints("scan_input_directions", &[1]),
+        ints("scan_output_axes", &[0, -1]),
+        ints("scan_output_directions", &[0, 1]),
+    ];
+    Graph {
+        outputs: ["total", "sums", "in_place"].map(matrix).into(),
+        initializers: vec![Weight::new("zeros", &floats(&[2], &[0.0; 2]))],
+        ..graph(vec![Node {
+            attributes,
+            ..Node::new("Scan", &["zeros", "x"], &["total", "sums", "in_place"])
+        }])
+    }
+}
+
+#[test]
+fn scan_takes_directions_negative_axes_and_no_trips() {
+    let mut session = load(reverse_scan(), 17).unwrap().session().unwrap();
+    let expected = [
+        floats(&[2], &[6.0, 15.0]),
+        floats(&[3, 2], &[3.0, 6.0, 5.0, 11.0, 6.0, 15.0]),
+        floats(&[2, 3], &[6.0, 5.0, 3.0, 15.0, 11.0, 6.0]),
+    ];
+    assert_eq!(run(&mut session, &[&floats(&[2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])]), expected);
+    assert_eq!(
+        run(&mut session, &[&floats(&[2, 0], &[])]),
+        [floats(&[2], &[0.0; 2]), floats(&[0, 2], &[]), floats(&[2, 0], &[])]
+    );
+}
+
+/// Writes a model that adds the second float of the file at `location`.
+fn write_external(path: &Path, location: &str) {
+    let external = [("location", location), ("offset", "4")]
+        .map(|(key, value)| Entry { key: key.into(), value: value.into() });
+    let weight = Weight {
+        raw: Default::default(),
+        location: 1,
+        external: external.into(),
+        ..Weight::new("w", &Tensor::scalar(0f32))
+    };
+    let graph =
+        Graph { initializers: vec![weight], ..graph(vec![Node::new("Add", &["x", "w"], &["y"])]) };
+    fs::write(path, Model::new(graph, 17).to_bytes()).unwrap();
+}
+
+#[test]
+#[cfg(unix)]
+fn external_data_loads_from_a_linked_cache_but_never_from_outside() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    let [blobs, snapshot] = ["blobs", "snapshot"].map(|name| root.path().join(name));
+    [&blobs, &snapshot].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let (data, secret, model) =
+        (Tensor::vector(&[0f32, 5.0]), root.path().join("secret"), snapshot.join("model.onnx"));
+    [&blobs.join("data"), &secret].iter().for_each(|path| fs::write(path, data.bytes()).unwrap());
+    for (target, link) in
+        [("../blobs/model", "model.onnx"), ("../blobs/data", "weights"), ("../secret", "link")]
+    {
+        symlink(target, snapshot.join(link)).unwrap();
+    }
+
+    write_external(&blobs.join("model"), "weights");
+    let mut session = Engine::new().load(&model).unwrap().session().unwrap();
+    fs::write(blobs.join("data"), b"").unwrap();
+    assert_eq!(run(&mut session, &[&floats(&[1, 1], &[1.0])]), [floats(&[1, 1], &[6.0])]);
+    assert!(
+        Engine::new().load(&model).unwrap_err().to_string().contains("it has 0 bytes, too few")
+    );
+
+    for location in ["../secret", secret.to_str().unwrap(), "link"] {
+        write_external(&blobs.join("model"), location);
+        assert!(
+            Engine::new()
+                .load(&model)
+                .unwrap_err()
+                .to_string()
+                .contains("outside the model's folder")
+        );
+    }
+}
+
+#[test]
+fn the_manual_lists_exactly_the_operators_that_are_read() {
+    let manual = include_str!("../../../docs/onnx.md");
+    let section = manual.split("## Operators\n\n").nth(1).unwrap().split("\n\n").next().unwrap();
+    let listed: Vec<&str> =
+        section.split([',', '.']).map(str::trim).filter(|name| !name.is_empty()).collect();
+    assert_eq!(listed, Engine::new().onnx().operators(""));
+}
