@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ahash::AHashMap;
-use stepwell_components::device::{Device, DeviceRuntime, GraphId, PreparedWeights};
+use stepwell_components::device::{Device, DeviceRuntime, GraphId};
 use stepwell_components::entities::Name;
 use stepwell_components::program::{Carry, Port, Program};
 use stepwell_components::{Result, catch_panic, error};
@@ -140,7 +140,7 @@ impl Model {
             return Ok(Arc::clone(&found.program));
         }
         let (engine, weights, host_weights) =
-            (&self.0.engine, runtime.weights(self.0.id), PreparedWeights::default());
+            (&self.0.engine, runtime.weights(self.0.id), Arc::default());
         let device =
             Target { backend: engine.find_backend(&variant.device.name)?, weights: &weights };
         let host =

@@ -19,7 +19,7 @@ pub struct KernelRequest<'a> {
     /// The elements of each input that is a constant.
     pub constants: &'a [Option<&'a Arc<Tensor>>],
     /// Where to keep packed forms of those constants.
-    pub weights: &'a PreparedWeights,
+    pub weights: &'a Arc<PreparedWeights>,
 }
 
 type Factory = Arc<dyn Fn(&Op, &KernelRequest<'_>) -> Result<KernelMod> + Send + Sync>;
@@ -75,7 +75,7 @@ pub struct Target<'a> {
     /// The kernels.
     pub backend: &'a Backend,
     /// The model's packed weights.
-    pub weights: &'a PreparedWeights,
+    pub weights: &'a Arc<PreparedWeights>,
 }
 
 impl Target<'_> {

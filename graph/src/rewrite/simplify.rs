@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 use smallvec::SmallVec;
-use stepwell_components::device::PreparedWeights;
+
 use stepwell_components::kernel::Resizer;
 use stepwell_components::op::{Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, Tensor, byte_size, catch_panic, ensure, evaluate};
@@ -31,7 +31,7 @@ type Signature = (TypeId, Scope, SmallVec<[ValueId; 3]>);
 /// merges repeated nodes and removes dead code.
 pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
     // Weights packed only to fold a product are not worth keeping with the model.
-    let host = Target { weights: &PreparedWeights::default(), ..host };
+    let host = Target { weights: &Arc::default(), ..host };
     let resizer = Resizer { copy: host.copy()?, threads: 1 };
     let mut constants = AHashMap::new();
     let mut seen = AHashMap::<Signature, SmallVec<[usize; 1]>>::with_capacity(graph.nodes.len());

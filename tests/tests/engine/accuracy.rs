@@ -1,9 +1,10 @@
-//! Vector functions against `f64`, and results that must not depend on threads.
+//! Fast paths against plain ones, and results that must not depend on threads.
 
 use stepwell::cpu::InstructionSet;
+use stepwell::extend::Op;
 use stepwell::ops::{self, Cast, Lane, Unary};
-use stepwell::{DType, Engine, SessionOptions, Tensor};
-use stepwell_tests::{function, graph, noise, run};
+use stepwell::{DType, Engine, SessionOptions, Tensor, bf16};
+use stepwell_tests::{assert_close, function, graph, noise, run};
 
 #[test]
 fn elementary_functions_are_accurate_on_every_instruction_set() {
@@ -45,7 +46,7 @@ fn elementary_functions_are_accurate_on_every_instruction_set() {
 #[test]
 fn results_are_bit_identical_on_any_number_of_threads() {
     let network = function(|builder, x| {
-        let [filter, depthwise, dense] = [&[70, 9, 3, 3][..], &[70, 1, 3, 3], &[70, 133]]
+        let [filter, depthwise, dense] = [&[70, 33, 3, 3][..], &[70, 1, 3, 3], &[70, 133]]
             .map(|shape| builder.constant(noise(shape, 1)));
         let window = ops::Window { padding: ops::Padding::SameUpper, ..ops::Window::default() };
         let x = builder.apply(ops::Conv { window: window.clone(), groups: 1 }, &[x, filter])?;
@@ -57,7 +58,7 @@ fn results_are_bit_identical_on_any_number_of_threads() {
             .apply(ops::Normalize { lane: Lane::Along(-1), center: true, epsilon: 1e-5 }, &[x])?;
         builder.apply(ops::Softmax { lane: Lane::Along(2), log: false }, &[x])
     });
-    let (model, x) = (Engine::new().model(network), noise(&[2, 9, 31, 29], 2));
+    let (model, x) = (Engine::new().model(network), noise(&[2, 33, 31, 29], 2));
     let on = |threads| {
         run(
             &mut model
@@ -76,4 +77,90 @@ fn results_are_bit_identical_on_any_number_of_threads() {
             })
         })
     });
+}
+
+/// Applies `op` to `x` and `weights`, first as a constant and then as an input.
+fn with_constant_and_input(
+    engine: &Engine,
+    op: impl Into<Op>,
+    x: &Tensor,
+    weights: &Tensor,
+) -> [Tensor; 2] {
+    let op = op.into();
+    let both = graph([("x", DType::F32), ("weights", DType::F32)], |builder, [x, input]| {
+        let constant = builder.constant(weights.clone());
+        [constant, input]
+            .into_iter()
+            .map(|weights| builder.apply(op.clone(), &[x, weights]))
+            .collect()
+    });
+    run(&mut engine.model(both).session().unwrap(), &[x, weights]).try_into().unwrap()
+}
+
+#[test]
+fn winograd_agrees_with_direct_convolution() {
+    let (mut random, mut differing) = (fastrand::Rng::with_seed(0), 0);
+    for isa in InstructionSet::available().cycle().take(90) {
+        let (taps, lines) = ([3, 5, 7][random.usize(..3)], [1, 1, 3][random.usize(..3)]);
+        let (channels, filters, width) = (
+            random.usize(32..50),
+            random.usize(32..80),
+            random.usize(40..if lines == 1 { 900 } else { 150 }),
+        );
+        let window = ops::Window {
+            strides: vec![random.usize(1..3), 1],
+            dilations: vec![random.usize(1..3), random.usize(1..6)],
+            padding: ops::Padding::Explicit(vec![
+                random.usize(..3),
+                random.usize(..9),
+                random.usize(..3),
+                random.usize(..9),
+            ]),
+        };
+        let x = noise(
+            &[
+                random.usize(1..3),
+                channels,
+                if lines == 1 { random.usize(1..3) } else { random.usize(5..14) },
+                width,
+            ],
+            0,
+        );
+        let mut weights = noise(&[filters, channels, lines, taps], 1);
+        weights
+            .as_mut_slice::<f32>()
+            .unwrap()
+            .iter_mut()
+            .for_each(|weight| *weight /= ((channels * lines * taps) as f32).sqrt());
+        let [mapped, direct] = with_constant_and_input(
+            &Engine::new().with_instruction_set(isa),
+            ops::Conv { window, groups: 1 },
+            &x,
+            &weights,
+        );
+        assert_close(&mapped, &direct);
+        differing += usize::from(mapped != direct);
+    }
+    assert!(differing > 45, "only {differing} cases used the method");
+}
+
+#[test]
+fn weights_that_are_exactly_bf16_lose_nothing_at_half_width() {
+    for (rows, depth, columns) in [(1, 64, 70), (9, 6002, 17), (5, 7, 3)] {
+        let mut weights = noise(&[depth, columns], 1);
+        weights
+            .as_mut_slice::<f32>()
+            .unwrap()
+            .iter_mut()
+            .for_each(|weight| *weight = bf16::from_f32(*weight).into());
+        for isa in InstructionSet::available() {
+            let [narrow, wide] = with_constant_and_input(
+                &Engine::new().with_instruction_set(isa),
+                ops::MatMul,
+                &noise(&[rows, depth], 0),
+                &weights,
+            );
+            assert_eq!(narrow, wide);
+        }
+    }
 }

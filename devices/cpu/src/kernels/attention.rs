@@ -99,10 +99,10 @@ struct Head<'a> {
     mask: Option<&'a [f32]>,
 }
 
-/// The two products, each for a whole band of queries and for the last.
+/// The two products, for a band of queries.
 struct Packed {
-    scores: [Product; 2],
-    mix: [Product; 2],
+    scores: Product,
+    mix: Product,
 }
 
 fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
@@ -131,10 +131,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
 
     let in_place = queries <= FEW_QUERIES && depth_stride == 1 && width_stride == 1;
     let packed = (!in_place && keys > 0).then(|| {
-        let products = |packing, stride| {
-            [queries.min(BAND), (queries - 1) % BAND + 1]
-                .map(|rows| Product::plain(isa, packing, rows, stride))
-        };
+        let product = |packing, stride| Product::plain(isa, packing, queries.min(BAND), stride);
         let key =
             Packing::new(isa, Axis::strided(depth, depth_stride), Axis::strided(keys, key_stride));
         let value = Packing::new(
@@ -142,7 +139,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
             Axis::strided(keys, value_stride),
             Axis::strided(width, width_stride),
         );
-        Packed { scores: products(key, query_stride), mix: products(value, keys) }
+        Packed { scores: product(key, query_stride), mix: product(value, keys) }
     });
     let scratch = packed.as_ref().map_or(keys, |packed| packed.length() + queries.min(BAND) * keys);
     let count = elements(batch);
@@ -185,7 +182,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
 
 impl Packed {
     fn length(&self) -> usize {
-        self.scores[0].packing.length() + self.mix[0].packing.length()
+        self.scores.packing.length() + self.mix.packing.length()
     }
 
     fn attend(
@@ -196,16 +193,15 @@ impl Packed {
         scratch: &mut [f32],
         result: &mut Matrix<'_>,
     ) {
-        let (key, rest) = scratch.split_at_mut(self.scores[0].packing.length());
-        let (value, scores) = rest.split_at_mut(self.mix[0].packing.length());
-        self.scores[0].packing.pack(head.key, key);
-        self.mix[0].packing.pack(head.value, value);
+        let (key, rest) = scratch.split_at_mut(self.scores.packing.length());
+        let (value, scores) = rest.split_at_mut(self.mix.packing.length());
+        self.scores.packing.pack(head.key, key);
+        self.mix.packing.pack(head.value, value);
         let plain = (&Tail::default(), (0, 0));
         for top in (0..sizes.queries).step_by(BAND) {
-            let (rows, is_last) =
-                (BAND.min(sizes.queries - top), usize::from(top + BAND >= sizes.queries));
+            let rows = BAND.min(sizes.queries - top);
             let query = head.query.get(top * sizes.query_stride..).unwrap_or_default();
-            self.scores[is_last].run(
+            self.scores.run(
                 &SerialStream,
                 (query, key, Start::Zero),
                 Matrix::new(scores, rows, sizes.keys),
@@ -218,7 +214,7 @@ impl Packed {
                 }
             });
             let part = result.part(top..top + rows, 0..result.columns());
-            self.mix[is_last].run(&SerialStream, (scores, value, Start::Zero), part, plain);
+            self.mix.run(&SerialStream, (scores, value, Start::Zero), part, plain);
         }
     }
 }

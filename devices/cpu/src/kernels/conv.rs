@@ -5,8 +5,8 @@ use stepwell_components::{DType, Dims, Layout, Result, byte_size, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{AxisWindow, Conv};
 
-use super::depthwise;
 use super::window::{Geometry, taps_within};
+use super::{depthwise, winograd};
 use crate::InstructionSet;
 use crate::copy::{BoxCopy, Side};
 use crate::head::{Head, Launch, Plan};
@@ -19,6 +19,7 @@ struct ConvHead {
     op: Conv,
     weights: Weights,
     has_bias: bool,
+    winograd: Option<winograd::Filter>,
 }
 
 pub(super) fn head(
@@ -28,7 +29,14 @@ pub(super) fn head(
 ) -> Result<Box<dyn Head>> {
     let weights =
         Weights::new(request, 1, |shape| (shape.len() > 2).then(|| packing(isa, op, shape)))?;
-    Ok(Box::new(ConvHead { isa, op: op.clone(), weights, has_bias: request.dtypes.len() > 2 }))
+    let winograd = winograd::Filter::new(isa, request).filter(|_| op.groups == 1);
+    Ok(Box::new(ConvHead {
+        isa,
+        op: op.clone(),
+        weights,
+        has_bias: request.dtypes.len() > 2,
+        winograd,
+    }))
 }
 
 fn is_depthwise(op: &Conv, weights: &[usize]) -> bool {
@@ -50,6 +58,11 @@ impl Head for ConvHead {
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let (input, filter) = (resize.input(0), resize.input(1).shape);
         let windows = self.op.resolve(input.shape, filter)?;
+        if let Some(winograd) = &self.winograd
+            && let Some(plan) = winograd.plan(resize, shape, &windows)?
+        {
+            return Ok(plan);
+        }
         let (packing, weights, has_bias) =
             (packing(self.isa, &self.op, filter), self.weights.clone(), self.has_bias);
         if is_depthwise(&self.op, filter) {

@@ -57,10 +57,8 @@ impl Head for TransposedHead {
 
         let (pixels, columns) = (input[0] * geometry.output_pixels(), packing.columns.length);
         let batch = (BATCH_FLOATS / columns).max(48).min(pixels);
-        let mut product = |rows| {
-            Product::plain(isa, packing, rows, depth).threaded(resize, groups * pixels / batch)
-        };
-        let (whole, last) = (product(batch), product((pixels - 1) % batch + 1));
+        let product =
+            Product::plain(isa, packing, batch, depth).threaded(resize, groups * pixels / batch);
         let workspace = weights.workspace(&packing) + byte_size(DType::U8, &[batch, columns])?;
 
         let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
@@ -76,8 +74,7 @@ impl Head for TransposedHead {
                 .step_by(batch)
                 .flat_map(|first| (0..groups).map(move |group| (first, group)))
             {
-                let (product, rows) =
-                    if first + batch < pixels { (&whole, batch) } else { (&last, pixels - first) };
+                let rows = batch.min(pixels - first);
                 let left = &io.input::<f32>(0)[first * depth + group * packing.depth.length..];
                 let operands = (left, packing.matrix(packed, group), Start::Zero);
                 product.run(

@@ -17,14 +17,17 @@ use crate::product::{Axis, Packing, Product, Run, Start, Weights};
 struct MatMulHead {
     isa: InstructionSet,
     weights: Weights,
+    /// How the right operand is packed, if it is one constant matrix.
+    packing: Option<Packing>,
 }
 
 pub(super) fn head(isa: InstructionSet, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
-    let packing = |shape: &[usize]| {
-        let right = Stack::new(&TensorInfo::dense(request.dtypes[1], shape), 1)?;
-        (elements(&right.batch) == 1).then(|| right.packing(isa))
-    };
-    Ok(Box::new(MatMulHead { isa, weights: Weights::new(request, 1, packing)? }))
+    let packing = request.constants[1].and_then(|constant| {
+        let right = Stack::new(&TensorInfo::from(&**constant), 1)
+            .filter(|right| elements(&right.batch) == 1)?;
+        Some(right.packing(isa).narrowed_for(constant.as_slice().ok()?))
+    });
+    Ok(Box::new(MatMulHead { isa, weights: Weights::new(request, 1, |_| packing)?, packing }))
 }
 
 /// An operand as a stack of matrices.
@@ -75,7 +78,8 @@ impl Head for MatMulHead {
         let (left, right) =
             Stack::new(&left, 0).zip(Stack::new(right, 1)).expect("the shape rule refuses scalars");
         let batch = &shape[..left.batch.len().max(right.batch.len())];
-        let (packing, [(rows, row_stride), (depth, _)]) = (right.packing(self.isa), left.axes);
+        let (packing, [(rows, row_stride), (depth, _)]) =
+            (self.packing.unwrap_or_else(|| right.packing(self.isa)), left.axes);
         let (columns, order, weights) =
             (packing.columns.length, in_order(shape.len()), self.weights.clone());
 

@@ -14,6 +14,7 @@ mod reduce;
 mod select;
 mod view;
 mod window;
+mod winograd;
 
 use stepwell_components::op::{Op, Operator};
 use stepwell_components::{Result, bail};

@@ -75,7 +75,9 @@ impl Product {
         runs: impl IntoIterator<Item = Run>,
     ) -> Self {
         let (rows, depth) = (starts.rows() * starts.columns(), packing.depth.length);
-        let pass_depth = depth.div_ceil((depth * packing.width).div_ceil(PASS_FLOATS).max(1));
+        let passes = packing.floats(depth, packing.width).div_ceil(PASS_FLOATS).max(1);
+        // Even, so that no pass starts in the middle of a pair of depths.
+        let pass_depth = depth.div_ceil(passes).next_multiple_of(2);
         let footprint = depth.min(starts.column_stride(0)).max(1);
         let band = match packing.matrix_length() <= RESIDENT_FLOATS {
             true => STRIP_ROWS,
@@ -93,7 +95,8 @@ impl Product {
 
     /// The estimated time, from the arithmetic and from reading the right operand once.
     pub(crate) fn nanos(&self) -> usize {
-        self.packing.matrix_length().saturating_mul(self.rows.max(4)) / (7 * self.isa.lanes())
+        (self.packing.depth.length * self.packing.padded_columns()).saturating_mul(self.rows.max(4))
+            / (7 * self.isa.lanes())
     }
 
     /// Shares the product between the threads. The task runs it `repeats` times.
@@ -117,8 +120,8 @@ impl Product {
         self.packing.columns.length.div_ceil(self.packing.width)
     }
 
-    /// Computes `left x right` into `result`, and shows each part to `tail`, which finds the
-    /// result's first element at `origin`.
+    /// Computes as many rows of `left x right` as `result` has, and shows each part to `tail`,
+    /// which finds the result's first element at `origin`.
     pub(crate) fn run(
         &self,
         stream: &dyn Stream,
@@ -127,13 +130,13 @@ impl Product {
         (tail, origin): (&Tail<'_>, (usize, usize)),
     ) {
         let (columns, panels) = (self.packing.columns.length, self.panels());
-        let (tiles, parts) = (self.rows.div_ceil(TILE_ROWS), self.bands * panels);
+        let (rows, parts) = (result.rows(), self.bands * panels);
+        assert!(rows <= self.rows);
         stream.for_each_block::<()>(self.blocks, &mut [], |block, _| {
             let (mut starts, mut current_band) = ([0; BAND_ROWS + TILE_ROWS], 0..0);
             let own = share(parts, self.blocks, block);
             for part in own.clone() {
-                let band = share(tiles, self.bands, part / panels);
-                let band = band.start * TILE_ROWS..self.rows.min(band.end * TILE_ROWS);
+                let band = whole_tiles(rows, self.bands, part / panels);
                 if band != current_band {
                     self.find_starts(band.clone(), &mut starts);
                     current_band = band.clone();
@@ -145,7 +148,7 @@ impl Product {
                 let start =
                     if let Start::Bias(bias) = start { Start::Bias(&bias[span]) } else { start };
                 let is_cold = part < own.start + panels || right.len() > RESIDENT_FLOATS;
-                let panel = Panel { right, first, start, fetch_next: is_cold && self.rows > 1 };
+                let panel = Panel { right, first, start, fetch_next: is_cold };
                 let origin = (origin.0 + band.start, origin.1 + first);
                 self.run_panel(left, &starts[..band.len()], &panel, &mut piece, (tail, origin));
             }
@@ -175,24 +178,32 @@ impl Product {
         if starts.is_empty() {
             return;
         }
-        let (depth, width) = (self.packing.depth.length, self.packing.padded_width(first));
-        let panel = &right[first * depth..][..width * depth];
-        let (tiles, strips) = (starts.len().div_ceil(TILE_ROWS), starts.len().div_ceil(STRIP_ROWS));
+        let (packing, width) = (&self.packing, self.packing.padded_width(first));
+        let right = &right[packing.floats(packing.depth.length, first)..];
+        let (panel, is_paired) =
+            (&right[..packing.floats(packing.depth.length, width)], packing.is_paired);
+        let strips = starts.len().div_ceil(STRIP_ROWS);
         for (pass, runs) in self.passes.iter().enumerate() {
             let (begin, end) = runs
                 .first()
                 .zip(runs.last())
                 .map_or((0, 0), |(a, z)| (a.depth, z.depth + z.length));
             let upcoming =
-                if fetch_next { &right[first * depth + end * width..] } else { &right[..0] };
-            let upcoming = &upcoming[..upcoming.len().min((end - begin) * width)];
+                if fetch_next { &right[packing.floats(end, width)..] } else { &right[..0] };
+            let upcoming = &upcoming[..upcoming.len().min(packing.floats(end - begin, width))];
             let start = if pass == 0 { start } else { Start::Existing };
             for index in 0..strips {
-                let rows = share(tiles, strips, index);
-                let rows = rows.start * TILE_ROWS..starts.len().min(rows.end * TILE_ROWS);
+                let rows = whole_tiles(starts.len(), strips, index);
                 let upcoming = &upcoming[share(upcoming.len(), strips, index)];
-                let strip =
-                    &Strip { left, rows: &starts[rows.clone()], runs, panel, start, upcoming };
+                let strip = &Strip {
+                    left,
+                    rows: &starts[rows.clone()],
+                    runs,
+                    panel,
+                    is_paired,
+                    start,
+                    upcoming,
+                };
                 let mut part = result.part(rows.clone(), 0..result.columns());
                 multiply(self.isa, strip, &mut part);
                 if pass + 1 == self.passes.len() {
@@ -213,8 +224,17 @@ struct Panel<'a> {
     fetch_next: bool,
 }
 
+/// Part `index` of `rows` cut into `parts`, between tiles.
+fn whole_tiles(rows: usize, parts: usize, index: usize) -> Range<usize> {
+    let tiles = share(rows.div_ceil(TILE_ROWS), parts, index);
+    rows.min(tiles.start * TILE_ROWS)..rows.min(tiles.end * TILE_ROWS)
+}
+
 fn multiply(isa: InstructionSet, strip: &Strip<'_>, result: &mut Matrix<'_>) {
-    dispatch!(isa, simd => tile::multiply(simd, strip, result));
+    match strip.is_paired {
+        true => dispatch!(isa, simd => tile::multiply::<_, 2>(simd, strip, result)),
+        false => dispatch!(isa, simd => tile::multiply::<_, 1>(simd, strip, result)),
+    }
 }
 
 /// Joins runs that continue each other, and cuts the list into passes of at most `depth`.

@@ -53,11 +53,20 @@ pub(crate) struct Packing {
     lanes: usize,
     /// The columns in each panel but the last.
     pub width: usize,
+    /// Whether each float holds two successive depths as `bf16`, the first in its low half.
+    pub is_paired: bool,
 }
 
 impl Packing {
     pub(crate) fn new(isa: InstructionSet, depth: Axis, columns: Axis) -> Self {
-        Self { depth, columns, matrices: (1, 0), lanes: isa.lanes(), width: isa.panel_width() }
+        Self {
+            depth,
+            columns,
+            matrices: (1, 0),
+            lanes: isa.lanes(),
+            width: isa.panel_width(),
+            is_paired: false,
+        }
     }
 
     /// The same for `count` matrices that lie one after another.
@@ -65,9 +74,30 @@ impl Packing {
         Self { matrices: (count, self.depth.length * self.columns.length), ..self }
     }
 
+    /// The same at half the size, if every value of `source` is exactly a `bf16`, as in a model
+    /// that was trained in that type and exported wider. It serves only products of one run.
+    pub(crate) fn narrowed_for(self, source: &[f32]) -> Self {
+        let is_narrow = |values: &[f32]| {
+            values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xFFFF == 0
+        };
+        Self {
+            is_paired: self.depth.length.is_multiple_of(2) && source.chunks(1024).all(is_narrow),
+            ..self
+        }
+    }
+
+    /// The floats that hold `depth` rows of `columns`.
+    pub(crate) fn floats(&self, depth: usize, columns: usize) -> usize {
+        (depth >> usize::from(self.is_paired)) * columns
+    }
+
+    pub(crate) fn padded_columns(&self) -> usize {
+        self.columns.length.next_multiple_of(self.lanes)
+    }
+
     /// The floats in one packed matrix.
     pub(crate) fn matrix_length(&self) -> usize {
-        self.depth.length * self.columns.length.next_multiple_of(self.lanes)
+        self.floats(self.depth.length, self.padded_columns())
     }
 
     /// The floats in all of them.
@@ -86,7 +116,7 @@ impl Packing {
     }
 
     pub(crate) fn pack(&self, source: &[f32], mut target: &mut [f32]) {
-        let mut offsets = [0; MAX_PANEL];
+        let (mut offsets, mut second) = ([0; MAX_PANEL], [0.0; MAX_PANEL]);
         for matrix in 0..self.matrices.0 {
             for left in (0..self.columns.length).step_by(self.width) {
                 let (count, width) =
@@ -96,23 +126,38 @@ impl Packing {
                     .zip(&mut *offsets)
                     .for_each(|(column, offset)| *offset = self.columns.offset(column));
                 let contiguous = offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
-                let panel = target
-                    .split_off_mut(..self.depth.length * width)
-                    .expect("the target is too short");
-                for (depth, row) in panel.chunks_exact_mut(width).enumerate() {
+                let gather = |depth: usize, row: &mut [f32]| {
                     let source = &source[matrix * self.matrices.1 + self.depth.offset(depth)..];
-                    let (row, padding) = row.split_at_mut(count);
                     if contiguous {
-                        row.copy_from_slice(&source[offsets[0]..][..count]);
+                        row[..count].copy_from_slice(&source[offsets[0]..][..count]);
                     } else {
                         row.iter_mut()
                             .zip(&*offsets)
                             .for_each(|(to, &offset)| *to = source[offset]);
                     }
-                    padding.fill(0.0);
+                };
+                let panel = target
+                    .split_off_mut(..self.floats(self.depth.length, width))
+                    .expect("the target is too short");
+                for (index, row) in panel.chunks_exact_mut(width).enumerate() {
+                    gather(index << usize::from(self.is_paired), row);
+                    if self.is_paired {
+                        gather(2 * index + 1, &mut second);
+                        let join = |(low, high): (&mut f32, &f32)| {
+                            *low = f32::from_bits(low.to_bits() >> 16 | high.to_bits())
+                        };
+                        row.iter_mut().zip(&second).for_each(join);
+                    }
+                    row[count..].fill(0.0);
                 }
             }
         }
+    }
+
+    pub(crate) fn to_buffer(self, source: &[f32]) -> Result<Buffer> {
+        let mut buffer = Buffer::zeroed(byte_size(DType::F32, &[self.length()])?)?;
+        self.pack(source, bytemuck::cast_slice_mut(&mut buffer));
+        Ok(buffer)
     }
 }
 
@@ -133,11 +178,7 @@ impl Weights {
         else {
             return Ok(Self(None));
         };
-        let pack = || {
-            let mut buffer = Buffer::zeroed(byte_size(DType::F32, &[packing.length()])?)?;
-            packing.pack(constant.as_slice()?, bytemuck::cast_slice_mut(&mut buffer));
-            Ok(buffer)
-        };
+        let pack = || packing.to_buffer(constant.as_slice()?);
         request.weights.get_or_prepare(constant, packing, pack).map(Some).map(Self)
     }
 

@@ -26,14 +26,20 @@ pub(super) struct Strip<'a> {
     pub runs: &'a [Run],
     /// The panel: for each depth, its columns padded to whole vectors.
     pub panel: &'a [f32],
+    /// Whether each float of the panel holds two depths. Runs then start and end at even ones.
+    pub is_paired: bool,
     pub start: Start<'a>,
     /// Memory that will be read next, to fetch while this computes.
     pub upcoming: &'a [f32],
 }
 
-/// Computes `strip` into `result`. Panics if an operand is too short.
+/// Computes `strip`, whose panel has `DEPTHS` depths a float, into `result`. Panics if an operand is too short.
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(simd: S, strip: &Strip<'_>, result: &mut Matrix<'_>) {
+pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
+    simd: S,
+    strip: &Strip<'_>,
+    result: &mut Matrix<'_>,
+) {
     let (lanes, columns) = (Floats::<S>::LEN, result.columns());
     let vectors = columns.div_ceil(lanes);
     let last_row = strip.rows.iter().copied().max().unwrap_or(0);
@@ -42,8 +48,8 @@ pub(super) fn multiply<S: Simd>(simd: S, strip: &Strip<'_>, result: &mut Matrix<
     });
     for run in strip.runs {
         assert!(fits(last_row.saturating_add(run.offset), run.length, strip.left.len()));
-        assert!(fits(run.depth, run.length, strip.panel.len() / (vectors * lanes)));
-        depth += run.length;
+        assert!(fits(run.depth, run.length, strip.panel.len() / (vectors * lanes) * DEPTHS));
+        depth += run.length / DEPTHS;
     }
     assert!(strip.rows.len() == result.rows() && (1..=panel_vectors(simd)).contains(&vectors));
     assert!(!matches!(strip.start, Start::Bias(bias) if bias.len() < columns));
@@ -62,7 +68,7 @@ pub(super) fn multiply<S: Simd>(simd: S, strip: &Strip<'_>, result: &mut Matrix<
             ($vectors:literal: $($height:literal)+) => {
                 match height {
                     // SAFETY: the asserts above cover every row, run and column of the strip.
-                    $($height => unsafe { tile::<S, $height, $vectors>(simd, strip, rows, result, &mut upcoming) },)+
+                    $($height => unsafe { tile::<S, $height, $vectors, DEPTHS>(simd, strip, rows, result, &mut upcoming) },)+
                     _ => unreachable!(),
                 }
             };
@@ -82,7 +88,7 @@ pub(super) fn multiply<S: Simd>(simd: S, strip: &Strip<'_>, result: &mut Matrix<
 /// the panel, and within `strip.left` from each of `rows`. A bias has a value for each column.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: usize>(
     simd: S,
     strip: &Strip<'_>,
     rows: &[usize],
@@ -112,20 +118,31 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         for run in strip.runs {
             let left: [*const f32; ROWS] =
                 std::array::from_fn(|row| strip.left.as_ptr().add(rows[row] + run.offset));
-            let mut right = strip.panel.as_ptr().add(run.depth * VECTORS * lanes);
-            for step in 0..run.length {
-                let mut weights = [splat(simd, 0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    weights[vector] = load(simd, right.add(vector * lanes), lanes);
-                }
+            let mut right = strip.panel.as_ptr().add(run.depth / DEPTHS * VECTORS * lanes);
+            for step in 0..run.length / DEPTHS {
                 prefetch(ahead);
                 if VECTORS * lanes > 32 {
                     prefetch(ahead.wrapping_add(pace / 2));
                 }
-                for row in 0..ROWS {
-                    let factor = splat(simd, *left[row].add(step));
+                if ROWS <= 2 && VECTORS * lanes > 32 {
+                    prefetch(ahead.wrapping_add(pace / 4));
+                    prefetch(ahead.wrapping_add(pace / 4 * 3));
+                }
+                for half in 0..DEPTHS {
+                    let mut weights = [splat(simd, 0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]);
+                        let stored = load(simd, right.add(vector * lanes), lanes);
+                        weights[vector] = match (DEPTHS, half) {
+                            (1, _) => stored,
+                            (_, 0) => Floats::<S>::from_bits(stored.to_bits() << 16),
+                            _ => Floats::<S>::from_bits(stored.to_bits() & 0xFFFF_0000),
+                        };
+                    }
+                    for row in 0..ROWS {
+                        let factor = splat(simd, *left[row].add(step * DEPTHS + half));
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]);
+                        }
                     }
                 }
                 (right, ahead) = (right.add(VECTORS * lanes), ahead.wrapping_add(pace));

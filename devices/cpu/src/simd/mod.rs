@@ -60,7 +60,7 @@ pub(crate) use {dispatch, with_token};
 
 impl InstructionSet {
     /// Every set that this machine has, fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
+    pub fn available() -> impl Iterator<Item = Self> + Clone {
         let level = Level::new();
         let native = [
             #[cfg(target_arch = "x86_64")]
