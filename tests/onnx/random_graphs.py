@@ -104,6 +104,12 @@ def gelu(g, x, shape):
     return shape and (g.node("Mul", g.node("Mul", *factors[:2]), factors[2]), shape)
 
 
+def hard_swish(g, x, shape):
+    shifted = g.node("Add", x, g.constant(g.pick(3.0, 3.0, 2.0)))
+    clipped = g.node("Clip", shifted, g.constant(0.0), g.constant(g.pick(6.0, 6.0, -1.0)))
+    return g.node("Div", g.node("Mul", x, clipped), g.constant(6.0)), shape
+
+
 def transpose(g, x, shape):
     axes = g.random.sample(range(len(shape)), len(shape))
     return shape and (g.node("Transpose", x, perm=axes), tuple(shape[axis] for axis in axes))
@@ -362,6 +368,7 @@ LIGHT = (
     binary,
     where,
     gelu,
+    hard_swish,
     reduce,
     softmax,
     spelled_norm,

@@ -36,4 +36,4 @@ def test_no_wrong_answer(node_cases, options):
     passed, failures = zoo.check(node_cases, *options)
     wrong = {name: message for name, message in failures.items() if not REFUSAL.search(message)}
     assert {name: wrong[name] for name in wrong if not re.fullmatch("|".join(EXCUSED), name)} == {}
-    assert passed >= 1079
+    assert passed >= 1099

@@ -61,7 +61,11 @@ operator_enum! {
         LeakyRelu(f32),
         /// `clamp(alpha * x + beta, 0, 1)`, given `alpha` and `beta`.
         HardSigmoid(f32, f32),
-        /// `1 / (1 + exp(-x))`
+        /// `x * clamp(x / 6 + 1 / 2, 0, 1)`
+HardSwish,
+/// `min(max(x, low), high)`, given `low` and `high`.
+Clip(f32, f32),
+/// `1 / (1 + exp(-x))`
         Sigmoid,
         /// `x * sigmoid(x)`
         Silu,

@@ -22,7 +22,7 @@ pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish};
 pub use elementwise::{Binary, Cast, Compare, Unary, Where};
 pub use fused::{Chain, Fused, Link, Term};
 pub use index::{Gather, GatherElements, GatherNd, ScatterNd};
-pub use movement::{Append, Concat, Pad, PadMode, Range, ShapeOf};
+pub use movement::{Append, Concat, Pad, PadMode, Range, ShapeOf, Tile};
 pub use product::{Attention, MatMul};
 pub use random::{Distribution, Random};
 pub use recurrent::{Direction, Lstm};

@@ -4,7 +4,10 @@ use smallvec::{SmallVec, smallvec};
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
 use stepwell_components::{DType, Result, elements, ensure, error};
 
-use super::rules::{self, arity, give, index_types, numeric_type, one, same_type};
+use super::rules::{
+    self, arity, data_then_indices, give, index_types, numeric_type, one, same_type,
+};
+use super::view::steered_after_first;
 
 /// Joins its inputs along an axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,6 +140,37 @@ impl Operator for Pad {
 
     fn reads(&self, input: usize) -> Reads {
         if matches!(input, 0 | 2) { Reads::Data } else { Reads::Value }
+    }
+}
+
+/// `(data, repeats)` lays copies of the data side by side, so many along each axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tile;
+
+impl Operator for Tile {
+    fn name(&self) -> &str {
+        "Tile"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        data_then_indices(inputs, 2..=2)
+    }
+
+    fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
+        let (shape, repeats) = (inputs[0].shape, rules::sizes(&inputs[1].integers()?)?);
+        ensure!(
+            repeats.len() == shape.len(),
+            Invalid,
+            "repeats {repeats:?} do not fit shape {shape:?}"
+        );
+        outputs.push(
+            shape.iter().zip(repeats).map(|(size, count)| size.saturating_mul(count)).collect(),
+        );
+        Ok(())
+    }
+
+    fn reads(&self, input: usize) -> Reads {
+        steered_after_first(input)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Fuses activations that a model spells out: both forms of GELU, and SiLU.
+//! Fuses activations that a model spells out: both forms of GELU, SiLU, hard swish and clipping.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -14,13 +14,17 @@ use crate::{Node, ValueId};
 const MOST_FACTORS: usize = 4;
 
 pub(super) fn fuse(editor: &mut Editor, node: &Node, ranks: &Ranks) -> Result<Option<ValueId>> {
-    if node.op.downcast() != Some(&Binary::Mul) || !editor.is_f32(node.outputs[0]) {
-        return Ok(None);
-    }
     let mut matcher = Matcher { editor, rank: 0 };
-    let Some((activation, x)) = matcher.activation([node.inputs[0], node.inputs[1]]) else {
-        return Ok(None);
+    let found = match (node.op.downcast(), &node.inputs[..]) {
+        _ if !editor.is_f32(node.outputs[0]) => None,
+        (Some(Binary::Mul), &[a, b]) => matcher.activation([a, b]),
+        (Some(Binary::Div), &[product, six]) if matcher.scalar(six) == Some(6.0) => editor
+            .operands(product, Binary::Mul)
+            .and_then(|operands| matcher.times_six_gate(operands)),
+        (Some(Binary::Min), &[raised, high]) => matcher.clip(raised, high),
+        _ => None,
     };
+    let Some((activation, x)) = found else { return Ok(None) };
     // A constant such as `[[[1.0]]]` raises the rank of an input that has fewer axes.
     let rank = matcher.rank;
     let x = if rank > ranks.of(x).least {
@@ -102,11 +106,17 @@ impl Matcher<'_> {
 
     fn activation(&mut self, operands: [ValueId; 2]) -> Option<(Unary, ValueId)> {
         let [a, b] = operands;
-        if let Some(x) = [(a, b), (b, a)]
-            .into_iter()
-            .find_map(|(x, gate)| (self.editor.operands(gate, Unary::Sigmoid)? == [x]).then_some(x))
-        {
-            return Some((Unary::Silu, x));
+        let gated = |(x, gate)| match self.editor.made_by(gate)? {
+            (Unary::Sigmoid, &[input]) if input == x => Some((Unary::Silu, x)),
+            (&Unary::HardSigmoid(slope, 0.5), &[input])
+                if input == x && close(slope, 1.0 / 6.0) =>
+            {
+                Some((Unary::HardSwish, x))
+            }
+            _ => None,
+        };
+        if let Some(found) = [(a, b), (b, a)].into_iter().find_map(gated) {
+            return Some(found);
         }
         // GELU is x * gate / 2, and the gate is an operand of this product or of one inside it.
         let nested = operands
@@ -123,6 +133,21 @@ impl Matcher<'_> {
                 .copied()
                 .find(|&x| self.is_product(&operands, 0.5, &[x, gate]))?;
             Some((self.gelu_form(curve, x)?, x))
+        })
+    }
+
+    /// `min(max(x, low), high)`, given the operands of the `min`.
+    fn clip(&mut self, raised: ValueId, high: ValueId) -> Option<(Unary, ValueId)> {
+        let [x, low] = self.editor.operands(raised, Binary::Max)?;
+        Some((Unary::Clip(self.scalar(low)?, self.scalar(high)?), x))
+    }
+
+    /// Hard swish, given the factors of `x * clip(x + 3, 0, 6)`.
+    fn times_six_gate(&mut self, [a, b]: [ValueId; 2]) -> Option<(Unary, ValueId)> {
+        [(a, b), (b, a)].into_iter().find_map(|(x, gate)| {
+            let [shifted] = self.editor.operands(gate, Unary::Clip(0.0, 6.0))?;
+            let [input, three] = self.editor.operands(shifted, Binary::Add)?;
+            (input == x && self.scalar(three)? == 3.0).then_some((Unary::HardSwish, x))
         })
     }
 

@@ -97,6 +97,15 @@ impl Program {
                 .saturating_add(if operand.repeats { 1 } else { columns });
             assert!(operand.data.is_none_or(|data| reach <= data.len()), "an operand is too short");
         }
+        // Rows that follow each other everywhere are one long row, which fills its vectors.
+        let is_flat = |operand: &Operand<'_>| {
+            operand.data.is_none() || operand.stride == if operand.repeats { 0 } else { columns }
+        };
+        let (rows, columns) = if stride == columns && operands.iter().all(is_flat) {
+            (1, rows * columns)
+        } else {
+            (rows, columns)
+        };
         let mut registers = Registers([[MaybeUninit::uninit(); TILE]; REGISTERS]);
         let registers = registers.0.as_mut_ptr();
         let register = |index: usize| registers.wrapping_add(index).cast::<f32>();

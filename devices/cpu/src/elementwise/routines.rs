@@ -216,6 +216,14 @@ pub(super) fn select(link: &Link) -> Routines {
                     math::min::<S>(math::relu(simd, x.mul_add(alpha, beta)), splat(simd, 1.0))
                 })
             }
+            Unary::HardSwish => {
+                routine!(2, map, _, |simd, x| { x * x.mul_add(1.0 / 6.0, 0.5).max(0.0).min(1.0) })
+            }
+            Unary::Clip(..) => {
+                routine!(2, map, Link::Unary(Unary::Clip(low, high), _), |simd, x| {
+                    math::min::<S>(math::max::<S>(x, splat(simd, low)), splat(simd, high))
+                })
+            }
             Unary::Sign | Unary::Softplus | Unary::Log | Unary::Sin | Unary::Cos => by_element(400),
         },
         Link::Binary(op, ..) => match op {

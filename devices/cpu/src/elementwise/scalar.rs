@@ -59,6 +59,10 @@ fn real_unary(op: Unary, x: f64) -> f64 {
             }
         }
         Unary::HardSigmoid(alpha, beta) => (x * f64::from(alpha) + f64::from(beta)).clamp(0.0, 1.0),
+        Unary::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
+        Unary::Clip(low, high) => {
+            real_binary(Binary::Min, real_binary(Binary::Max, x, low.into()), high.into())
+        }
         Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Unary::Silu => x / (1.0 + (-x).exp()),
         Unary::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),

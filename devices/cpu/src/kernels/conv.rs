@@ -5,7 +5,7 @@ use stepwell_components::{DType, Dims, Layout, Result, byte_size, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{AxisWindow, Conv};
 
-use super::window::{Geometry, taps_within};
+use super::window::{Geometry, taps_on_input};
 use super::{depthwise, winograd};
 use crate::InstructionSet;
 use crate::copy::{BoxCopy, Side};
@@ -115,10 +115,8 @@ impl Head for ConvHead {
 
 /// The taps along one axis that reach the input from some position. The others add only zeros.
 fn live_taps(window: &AxisWindow) -> std::ops::Range<usize> {
-    let inside =
-        |position| taps_within(window, position, window.before..window.before + window.input);
-    let first = inside(window.output - 1).start;
-    first..inside(0).end.max(first)
+    let first = taps_on_input(window, window.output - 1).start;
+    first..taps_on_input(window, 0).end.max(first)
 }
 
 /// The input as the product reads it: in place, or copied into the workspace with its padding.

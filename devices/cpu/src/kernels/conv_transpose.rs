@@ -103,9 +103,8 @@ fn scatter<S: Simd>(
     (parts, width): (&[f32], usize),
     (output, stride): (&mut [f32], usize),
 ) {
-    for (parts, window) in
-        parts.chunks_exact(geometry.taps() * width).zip(geometry.windows_from(first))
-    {
+    let mut window = geometry.window(first);
+    for parts in parts.chunks_exact(geometry.taps() * width) {
         window.for_each_tap(
             #[inline(always)]
             |pixel, tap| {
@@ -122,5 +121,6 @@ fn scatter<S: Simd>(
                 });
             },
         );
+        window.advance(1);
     }
 }

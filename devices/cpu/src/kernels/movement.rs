@@ -5,10 +5,10 @@ use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result, elements, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
-    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, ShapeOf, rules,
+    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, ShapeOf, Tile, rules,
 };
 
-use crate::copy::{BoxCopy, Side, with_size};
+use crate::copy::{BoxCopy, Side, launch_copy, with_size};
 use crate::elementwise::scalar::Number;
 
 pub(super) fn register(backend: &mut Backend) {
@@ -20,6 +20,7 @@ pub(super) fn register(backend: &mut Backend) {
             Ok(KernelMod::from_fn(move |resize| append(resize, axis)))
         })
         .add_kernel(|&Pad(mode): &Pad, _| Ok(KernelMod::from_fn(move |resize| pad(resize, mode))))
+        .add_kernel(|_: &Tile, _| Ok(KernelMod::from_fn(tile)))
         .add_kernel(|_: &Range, request| {
             Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(range::<T>)))
         })
@@ -61,6 +62,15 @@ fn range<T: Number>(resize: &mut Resize<'_>) -> Result {
         }
         Ok(())
     })
+}
+
+/// Reads the input with an axis of stride 0 ahead of each of its own.
+fn tile(resize: &mut Resize<'_>) -> Result {
+    let (input, repeats) = (resize.input(0), rules::sizes(&resize.input(1).integers()?)?);
+    let shape: Dims =
+        repeats.iter().zip(input.shape).flat_map(|(&count, &size)| [count, size]).collect();
+    let strides = input.strides().into_iter().flat_map(|stride| [0, stride]).collect();
+    launch_copy(resize, &shape, Side(0, strides), &Layout::DENSE)
 }
 
 fn concat(resize: &mut Resize<'_>, axis: i64) -> Result {

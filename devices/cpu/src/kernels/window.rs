@@ -44,36 +44,25 @@ impl Geometry {
         self.0.iter().map(|window| window.output).product()
     }
 
-    /// The window of each output pixel, from number `first` of the batch on.
+    /// The window of output pixel number `first` of the batch.
     #[inline(always)]
-    pub(super) fn windows_from(&self, first: usize) -> impl Iterator<Item = Placed<'_>> {
+    pub(super) fn window(&self, first: usize) -> Placed<'_> {
         let [depth, height, width] = self.0.map(|window| window.output);
-        let mut at = [
-            first / width / height / depth,
-            first / width / height % depth,
-            first / width % height,
-            first % width,
-        ];
-        std::iter::repeat_with(move || {
-            let placed = Placed { geometry: self, image: at[0], position: [at[1], at[2], at[3]] };
-            let mut axis = 3;
-            at[axis] += 1;
-            while axis > 0 && at[axis] == self.0[axis - 1].output {
-                (at[axis], axis) = (0, axis - 1);
-                at[axis] += 1;
-            }
-            placed
-        })
+        let position = [first / width / height % depth, first / width % height, first % width];
+        let inside = std::array::from_fn(|axis| taps_on_input(&self.0[axis], position[axis]));
+        Placed { geometry: self, image: first / width / height / depth, position, inside }
     }
+}
+
+/// The taps at output `position` that fall on the input.
+#[inline(always)]
+pub(super) fn taps_on_input(window: &AxisWindow, position: usize) -> Range<usize> {
+    taps_within(window, position, window.before..window.before + window.input)
 }
 
 /// The taps at output `position` that fall in `range`, which counts from the start of the padding.
 #[inline(always)]
-pub(super) fn taps_within(
-    window: &AxisWindow,
-    position: usize,
-    range: Range<usize>,
-) -> Range<usize> {
+fn taps_within(window: &AxisWindow, position: usize, range: Range<usize>) -> Range<usize> {
     let origin = position * window.stride;
     if origin >= range.start && origin + window.span() <= range.end {
         return 0..window.taps;
@@ -84,38 +73,77 @@ pub(super) fn taps_within(
 }
 
 /// The window of one output pixel.
-#[derive(Clone, Copy)]
 pub(super) struct Placed<'a> {
     geometry: &'a Geometry,
     image: usize,
     position: [usize; 3],
+    /// The taps of each axis that fall on the input.
+    inside: [Range<usize>; 3],
 }
 
 impl Placed<'_> {
-    /// Calls `visit(pixel, tap)` for each tap that falls on the input. Pixels count through the batch.
+    /// Moves on by `count` pixels, at most to the start of the next line.
     #[inline(always)]
-    pub(super) fn for_each_tap(&self, mut visit: impl FnMut(usize, usize)) {
-        let (windows, position) = (&self.geometry.0, self.position);
-        let inside = |axis: usize| {
-            let window = &windows[axis];
-            taps_within(window, position[axis], window.before..window.before + window.input)
-        };
-        let advance = |axis: usize, (pixel, number): (usize, usize), tap: usize| {
-            let window = &windows[axis];
-            let coordinate = position[axis] * window.stride + tap * window.dilation - window.before;
-            (pixel * window.input + coordinate, number * window.taps + tap)
-        };
-        let (layers, lines, columns) = (inside(0), inside(1), inside(2));
-        for layer in layers {
-            let layer = advance(0, (self.image, 0), layer);
-            for line in lines.clone() {
-                let line = advance(1, layer, line);
-                for column in columns.clone() {
-                    let (pixel, tap) = advance(2, line, column);
-                    visit(pixel, tap);
-                }
+    pub(super) fn advance(&mut self, mut count: usize) {
+        for (axis, window) in self.geometry.0.iter().enumerate().rev() {
+            let next = self.position[axis] + count;
+            (self.position[axis], count) = if next < window.output { (next, 0) } else { (0, 1) };
+            self.inside[axis] = taps_on_input(window, self.position[axis]);
+            if count == 0 {
+                return;
             }
         }
+        self.image += 1;
+    }
+
+    /// The distance in the input between two taps of a line.
+    #[inline(always)]
+    pub(super) fn dilation(&self) -> usize {
+        self.geometry.0[2].dilation
+    }
+
+    /// Calls `visit(pixel, taps)` for each line of taps on the input, with the pixel of its first.
+    /// Pixels count through the batch.
+    #[inline(always)]
+    pub(super) fn for_each_line(&self, mut visit: impl FnMut(usize, Range<usize>)) {
+        let (windows, [layers, lines, columns]) = (&self.geometry.0, self.inside.clone());
+        let descend = |axis: usize, (pixel, number): (usize, usize), tap: usize| {
+            let window = &windows[axis];
+            let coordinate =
+                self.position[axis] * window.stride + tap * window.dilation - window.before;
+            (pixel * window.input + coordinate, number * window.taps + tap)
+        };
+        for layer in layers.filter(|_| !columns.is_empty()) {
+            let layer = descend(0, (self.image, 0), layer);
+            for line in lines.clone() {
+                let (pixel, tap) = descend(2, descend(1, layer, line), columns.start);
+                visit(pixel, tap..tap + columns.len());
+            }
+        }
+    }
+
+    /// Calls `visit(pixel, tap)` for each tap on the input.
+    #[inline(always)]
+    pub(super) fn for_each_tap(&self, mut visit: impl FnMut(usize, usize)) {
+        self.for_each_line(
+            #[inline(always)]
+            |pixel, taps| {
+                for (index, tap) in taps.enumerate() {
+                    visit(pixel + index * self.dilation(), tap);
+                }
+            },
+        );
+    }
+
+    /// The distance in the input between the windows of this pixel and the next, if the next
+    /// `count` are in one line and have all the taps of its last axis.
+    #[inline(always)]
+    pub(super) fn shift_over(&self, count: usize) -> Option<usize> {
+        let (window, first) = (&self.geometry.0[2], self.position[2]);
+        let last = first + count - 1;
+        let is_inside = first * window.stride >= window.before
+            && last * window.stride + window.span() <= window.before + window.input;
+        (is_inside && last < window.output).then_some(window.stride)
     }
 
     /// The number of taps on the input, or on the input and its padding.

@@ -71,10 +71,7 @@ fn register_activations(table: &mut Table<'_>) {
                 node.float("beta")?.unwrap_or(0.5),
             ))
         })
-        .one("HardSwish", |node| {
-            let gate = node.forward(Unary::HardSigmoid(1.0 / 6.0, 0.5))?;
-            node.apply(Binary::Mul, &[node.input(0)?, gate])
-        })
+        .one("HardSwish", |node| node.forward(Unary::HardSwish))
         .one("Gelu", |node| match node.text("approximate")?.unwrap_or("none") {
             "none" => node.forward(Unary::Gelu),
             "tanh" => node.forward(Unary::GeluTanh),

@@ -3,7 +3,8 @@
 use stepwell_components::{DType, Result, Tensor, bail, ensure, error};
 use stepwell_graph::ValueId;
 use stepwell_graph::ops::{
-    Concat, Distribution, Expand, Gather, GatherElements, GatherNd, Identity, Pad, PadMode,
+    Binary, Compare, Concat, Distribution, Expand, Gather, GatherElements, GatherNd, Identity, Pad,
+    PadMode, Tile, Where,
 };
 use stepwell_graph::ops::{
     Random, Range, Reduce, ReduceAxes, Reduction, Reshape, ScatterNd, ShapeOf, Slice, SplitPart,
@@ -57,6 +58,8 @@ pub(super) fn register(table: &mut Table<'_>) {
             )
         })
         .one("Expand", |node| node.forward(Expand))
+        .one("Tile", |node| node.forward(Tile))
+        .one("Trilu", triangle)
         .one("Slice", slice)
         .many("Split", split)
         .one("Concat", |node| node.forward(Concat(required("axis", node.int("axis")?)?)))
@@ -156,6 +159,26 @@ fn pad(node: Node<'_, '_, '_>) -> Result<ValueId> {
     };
     let inputs: Vec<ValueId> = [data, pads, value].into_iter().chain(node.optional(3)).collect();
     node.apply(Pad(mode), &inputs)
+}
+
+/// Keeps the elements on one side of a diagonal of each matrix.
+fn triangle(node: Node<'_, '_, '_>) -> Result<ValueId> {
+    let data = node.input(0)?;
+    let [zero, one] = [0i64, 1].map(|value| node.builder.scalar(value));
+    let mut positions = |axis: i64| {
+        let size = node.apply(
+            ShapeOf { start: axis, end: if axis == -1 { i64::MAX } else { axis + 1 } },
+            &[data],
+        )?;
+        node.apply(Range, &[zero, size, one])
+    };
+    let (rows, columns, axis) = (positions(-2)?, positions(-1)?, node.builder.integers(&[1]));
+    let rows = node.apply(Reshape::Unsqueeze, &[rows, axis])?;
+    let (offsets, diagonal) =
+        (node.apply(Binary::Sub, &[columns, rows])?, node.optional(1).unwrap_or(zero));
+    let ordered = if node.flag("upper", true)? { [diagonal, offsets] } else { [offsets, diagonal] };
+    let (is_kept, nothing) = (node.apply(Compare::LessOrEqual, &ordered)?, node.number(0.0, data)?);
+    node.apply(Where, &[is_kept, data, nothing])
 }
 
 fn random(node: Node<'_, '_, '_>, is_normal: bool, is_like: bool) -> Result<ValueId> {

@@ -5,7 +5,10 @@
 //! the taps across lines, and the results are mapped back. A *block* is as many tiles as the
 //! dilation, which together cover a run of pixels. A *band* of lines and blocks goes through all
 //! three phases while it is in cache.
-#![expect(unsafe_code, reason = "threads write the bands of one result")]
+#![expect(
+    unsafe_code,
+    reason = "threads write the bands of one result, and maps skip bounds checks"
+)]
 
 mod transforms;
 
@@ -24,7 +27,9 @@ use crate::head::{Launch, Plan, Tail};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, channels_last};
 use crate::product::{Axis, Packing, Product, Run, Start};
-use crate::simd::{MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, read, splat, write};
+use crate::simd::{
+    MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store, write,
+};
 
 /// With fewer channels, the maps cost what the products save.
 const LEAST_CHANNELS: usize = 32;
@@ -338,7 +343,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
         first: usize,
         tiles: &mut [f32],
     ) {
-        let (&Self { across, along, channels, .. }, map) = (self, const { input_map::<N>() });
+        let &Self { across, along, channels, .. } = self;
         let (mut line, mut block, mut phase) = (
             first / self.line_tiles(),
             first % self.line_tiles() / along.dilation,
@@ -348,27 +353,29 @@ impl<const N: usize, const M: usize> Bands<N, M> {
             let y = (band.lines.start * across.stride + line).wrapping_sub(across.before);
             let x = ((band.blocks.start + block) * M * along.dilation + phase)
                 .wrapping_sub(along.before);
-            let mut pixels = [None; N];
-            for (index, pixel) in pixels.iter_mut().enumerate() {
-                let x = x.wrapping_add(index * along.dilation);
-                if y < across.input && x < along.input {
-                    *pixel = Some(
-                        &input[((band.image * across.input + y) * along.input + x) * channels..]
-                            [..channels],
-                    );
-                }
-            }
-            for_each_vector!(S, channels, |at, count| {
-                let mut values = [splat(simd, 0.0); N];
-                for (value, pixel) in values.iter_mut().zip(pixels) {
-                    if let Some(pixel) = pixel {
-                        *value = read(simd, pixel, at, count);
+            let (start, tile) = (
+                (band.image * across.input).wrapping_add(y).wrapping_mul(along.input),
+                &mut tile[..N * channels],
+            );
+            let xs: [usize; N] =
+                std::array::from_fn(|index| x.wrapping_add(index * along.dilation));
+            let present = xs.map(|x| y < across.input && x < along.input);
+            if present[0] && present[N - 1] {
+                let pixels = &input[(start + x) * channels..][..(xs[N - 1] - x + 1) * channels];
+                let pixels = xs.map(|own| pixels.as_ptr().wrapping_add((own - x) * channels));
+                // SAFETY: each pixel is in the slice above.
+                unsafe { map_tile(simd, pixels, [true; N], tile) };
+            } else {
+                let pixel = |index: usize| {
+                    if present[index] {
+                        input[(start + xs[index]) * channels..][..channels].as_ptr()
+                    } else {
+                        input.as_ptr()
                     }
-                }
-                for (point, row) in map.iter().enumerate() {
-                    write(simd, combine(simd, row, &values), tile, point * channels + at, count);
-                }
-            });
+                };
+                // SAFETY: each pixel that is present is a slice of that length.
+                unsafe { map_tile(simd, std::array::from_fn(pixel), present, tile) };
+            }
             (block, phase) =
                 if phase + 1 == along.dilation { (block + 1, 0) } else { (block, phase + 1) };
             (line, block) = if block == self.band_blocks { (line + 1, 0) } else { (line, block) };
@@ -414,4 +421,38 @@ impl<const N: usize, const M: usize> Bands<N, M> {
             }
         }
     }
+}
+
+/// Maps the `pixels` of one tile, with zeros for those that are not `present`.
+///
+/// # Safety
+/// Each pixel that is present has an `N`th of the floats of `tile`.
+#[inline(always)]
+unsafe fn map_tile<S: Simd, const N: usize>(
+    simd: S,
+    pixels: [*const f32; N],
+    present: [bool; N],
+    tile: &mut [f32],
+) {
+    let (channels, map) = (tile.len() / N, const { input_map::<N>() });
+    for_each_vector!(S, channels, |at, count| {
+        let mut values = [splat(simd, 0.0); N];
+        for (index, value) in values.iter_mut().enumerate() {
+            if present[index] {
+                // SAFETY: the caller promises `channels` floats.
+                *value = unsafe { load(simd, pixels[index].add(at), count) };
+            }
+        }
+        for (point, row) in map.iter().enumerate() {
+            // SAFETY: the tile has `channels` floats for each point.
+            unsafe {
+                store(
+                    simd,
+                    combine(simd, row, &values),
+                    tile.as_mut_ptr().add(point * channels + at),
+                    count,
+                )
+            };
+        }
+    });
 }
