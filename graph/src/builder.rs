@@ -145,11 +145,10 @@ impl GraphBuilder {
         inputs: &[ValueId],
     ) -> Result<SmallVec<[ValueId; 1]>> {
         let op = op.into();
-        let origin = self.origin_of(&op);
         for &value in inputs.iter().chain(&self.after) {
-            self.visible(value).map_err(|error| origin.blame(error))?;
+            self.visible(value).map_err(|error| self.origin_of(&op).blame(error))?;
         }
-        self.push(op, origin, inputs)
+        self.push_unchecked(op, inputs)
     }
 
     /// Adds an `If`: only the side that `condition` picks is planned and run.
@@ -242,15 +241,6 @@ impl GraphBuilder {
     ) -> Result<SmallVec<[ValueId; 1]>> {
         let op = op.into();
         let origin = self.origin_of(&op);
-        self.push(op, origin, inputs)
-    }
-
-    fn push(
-        &mut self,
-        op: Op,
-        origin: Origin,
-        inputs: &[ValueId],
-    ) -> Result<SmallVec<[ValueId; 1]>> {
         let after = std::mem::take(&mut self.after);
         let dtype = |&input| self.graph.value(input).dtype;
         let dtypes: SmallVec<[DType; 8]> = inputs.iter().map(dtype).collect();

@@ -5,31 +5,26 @@
 //! the taps across lines, and the results are mapped back. A *block* is as many tiles as the
 //! dilation, which together cover a run of pixels. A *band* of lines and blocks goes through all
 //! three phases while it is in cache.
-#![expect(
-    unsafe_code,
-    reason = "threads write the bands of one result, and maps skip bounds checks"
-)]
 
+mod bands;
 mod transforms;
 
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use stepwell_components::device::{PreparedWeights, SerialStream, Stream};
+use stepwell_components::device::{PreparedWeights, SerialStream};
 use stepwell_components::kernel::Resize;
-use stepwell_components::{Buffer, DType, Dims, Layout, Result, Tensor, byte_size};
+use stepwell_components::{Buffer, DType, Dims, Layout, Result, Tensor};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::AxisWindow;
 
-use self::transforms::{combine, filter_map, input_map, output_map};
+use self::bands::{Bands, Operands};
+use self::transforms::filter_map;
 use crate::InstructionSet;
-use crate::head::{Launch, Plan, Tail};
+use crate::head::{Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, channels_last};
-use crate::product::{Axis, Packing, Product, Run, Start};
-use crate::simd::{
-    MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store, write,
-};
+use crate::product::{Axis, Packing, Product, Run};
+use crate::simd::MAX_LANES;
 
 /// With fewer channels, the maps cost what the products save.
 const LEAST_CHANNELS: usize = 32;
@@ -42,9 +37,6 @@ const BAND_FLOATS: usize = 48 << 10;
 
 /// Weights of more floats than this come from farther away, so bands grow to read them less often.
 const RESIDENT_FLOATS: usize = 96 << 10;
-
-/// The floats that are finished before the tail takes them.
-const BATCH_FLOATS: usize = 4096;
 
 /// A convolution's constant weights, which are mapped when a shape first needs that.
 pub(super) struct Filter {
@@ -212,247 +204,4 @@ impl Filter {
         let mapped = self.store.get_or_prepare(&self.weights, ("winograd", packing), prepare)?;
         Ok(Arc::clone(self.mapped.get_or_init(|| mapped)))
     }
-}
-
-struct Operands<'a> {
-    input: &'a [f32],
-    weights: &'a [f32],
-    bias: Option<&'a [f32]>,
-    output: Matrix<'a>,
-    tail: &'a Tail<'a>,
-}
-
-/// Some output lines of one image, and some blocks of each.
-struct Band {
-    image: usize,
-    lines: Range<usize>,
-    blocks: Range<usize>,
-}
-
-/// How a convolution is cut into bands.
-struct Bands<const N: usize, const M: usize> {
-    isa: InstructionSet,
-    across: AxisWindow,
-    along: AxisWindow,
-    channels: usize,
-    filters: usize,
-    band_lines: usize,
-    band_blocks: usize,
-    /// The floats of one tile's points, before and after the products.
-    strides: [usize; 2],
-    product: Product,
-    /// The number of parts that each phase is split into.
-    inner: usize,
-}
-
-impl<const N: usize, const M: usize> Bands<N, M> {
-    fn line_tiles(&self) -> usize {
-        self.band_blocks * self.along.dilation
-    }
-
-    /// The tiles of the input lines that `lines` output lines read.
-    fn input_tiles(&self, lines: usize) -> usize {
-        ((lines - 1) * self.across.stride + self.across.span()) * self.line_tiles()
-    }
-
-    fn workspace(&self) -> Result<usize> {
-        let before = byte_size(DType::U8, &[self.input_tiles(self.band_lines), self.strides[0]])?;
-        Ok(before + self.band_lines * self.line_tiles() * self.strides[1])
-    }
-
-    fn band(&self, number: usize) -> Band {
-        let blocks = self.along.output.div_ceil(M * self.along.dilation);
-        let (down, along) =
-            (self.across.output.div_ceil(self.band_lines), blocks.div_ceil(self.band_blocks));
-        let cut =
-            |index: usize, size: usize, total: usize| index * size..total.min((index + 1) * size);
-        let lines = cut(number / along % down, self.band_lines, self.across.output);
-        Band {
-            image: number / along / down,
-            lines,
-            blocks: cut(number % along, self.band_blocks, blocks),
-        }
-    }
-
-    fn run(
-        &self,
-        stream: &dyn Stream,
-        operands: &Operands<'_>,
-        band: &Band,
-        workspace: &mut [f32],
-    ) {
-        let (before, after) =
-            workspace.split_at_mut(self.input_tiles(self.band_lines) * self.strides[0]);
-        let used = &mut before[..self.input_tiles(band.lines.len()) * self.strides[0]];
-        stream.for_each_run(self.inner, used, self.strides[0], |first, tiles| {
-            dispatch!(self.isa, simd => self.map_inputs(simd, operands.input, band, first, tiles));
-        });
-
-        let rows =
-            (band.lines.len() - 1) * self.line_tiles() + band.blocks.len() * self.along.dilation;
-        let mut sums = Matrix::new(after, rows, self.strides[1]);
-        for point in 0..N {
-            // The weights run on to those of the next point, which the product fetches ahead.
-            let (left, right) = (
-                &before[point * self.channels..],
-                &operands.weights[point * self.product.packing.matrix_length()..],
-            );
-            let result = sums.part(0..rows, point * self.filters..(point + 1) * self.filters);
-            self.product.run(
-                stream,
-                (left, right, Start::Zero),
-                result,
-                (&Tail::default(), (0, 0)),
-            );
-        }
-
-        let batch = BATCH_FLOATS.div_ceil(M * self.along.dilation * self.filters);
-        let (after, batches) = (&*after, band.blocks.len().div_ceil(batch));
-        stream.for_each_block::<()>(self.inner, &mut [], |part, _| {
-            for index in share(band.lines.len() * batches, self.inner, part) {
-                let (line, first) = (index / batches, index % batches * batch);
-                let pixel = |block: usize| {
-                    self.along.output.min(
-                        band.blocks.end.min(band.blocks.start + block) * M * self.along.dilation,
-                    )
-                };
-                let origin =
-                    (band.image * self.across.output + band.lines.start + line) * self.along.output;
-                let pixels = origin + pixel(first)..origin + pixel(first + batch);
-                // SAFETY: bands are disjoint, and each batch of a band is in one part.
-                let result =
-                    &mut unsafe { operands.output.shared_part(pixels.clone(), 0..self.filters) };
-                let (tiles, target) = (
-                    &after[(line * self.line_tiles() + first * self.along.dilation)
-                        * self.strides[1]..],
-                    &mut *result,
-                );
-                dispatch!(self.isa, simd => self.map_outputs(simd, tiles, operands.bias, target));
-                operands.tail.apply(pixels.start, 0, result);
-            }
-        });
-    }
-
-    /// Maps the band's input tiles from number `first` on. Padding reads as zeros.
-    #[inline(always)]
-    fn map_inputs<S: Simd>(
-        &self,
-        simd: S,
-        input: &[f32],
-        band: &Band,
-        first: usize,
-        tiles: &mut [f32],
-    ) {
-        let &Self { across, along, channels, .. } = self;
-        let (mut line, mut block, mut phase) = (
-            first / self.line_tiles(),
-            first % self.line_tiles() / along.dilation,
-            first % along.dilation,
-        );
-        for tile in tiles.chunks_exact_mut(self.strides[0]) {
-            let y = (band.lines.start * across.stride + line).wrapping_sub(across.before);
-            let x = ((band.blocks.start + block) * M * along.dilation + phase)
-                .wrapping_sub(along.before);
-            let (start, tile) = (
-                (band.image * across.input).wrapping_add(y).wrapping_mul(along.input),
-                &mut tile[..N * channels],
-            );
-            let xs: [usize; N] =
-                std::array::from_fn(|index| x.wrapping_add(index * along.dilation));
-            let present = xs.map(|x| y < across.input && x < along.input);
-            if present[0] && present[N - 1] {
-                let pixels = &input[(start + x) * channels..][..(xs[N - 1] - x + 1) * channels];
-                let pixels = xs.map(|own| pixels.as_ptr().wrapping_add((own - x) * channels));
-                // SAFETY: each pixel is in the slice above.
-                unsafe { map_tile(simd, pixels, [true; N], tile) };
-            } else {
-                let pixel = |index: usize| {
-                    if present[index] {
-                        input[(start + xs[index]) * channels..][..channels].as_ptr()
-                    } else {
-                        input.as_ptr()
-                    }
-                };
-                // SAFETY: each pixel that is present is a slice of that length.
-                unsafe { map_tile(simd, std::array::from_fn(pixel), present, tile) };
-            }
-            (block, phase) =
-                if phase + 1 == along.dilation { (block + 1, 0) } else { (block, phase + 1) };
-            (line, block) = if block == self.band_blocks { (line + 1, 0) } else { (line, block) };
-        }
-    }
-
-    /// Fills the pixels of `result`, which start at a block, from that block's `tiles` on.
-    #[inline(always)]
-    fn map_outputs<S: Simd>(
-        &self,
-        simd: S,
-        tiles: &[f32],
-        bias: Option<&[f32]>,
-        result: &mut Matrix<'_>,
-    ) {
-        let (filters, dilation, pixels, map) =
-            (self.filters, self.along.dilation, result.rows(), const { output_map::<N, M>() });
-        let mut tiles = tiles.chunks_exact(self.strides[1]);
-        for block in (0..pixels).step_by(M * dilation) {
-            for (first, tile) in (block..block + dilation).zip(&mut tiles) {
-                for_each_vector!(S, filters, |at, count| {
-                    let mut values = [splat(simd, 0.0); N];
-                    for (point, value) in values.iter_mut().enumerate() {
-                        *value = read(simd, tile, point * filters + at, count);
-                    }
-                    let bias = if let Some(bias) = bias {
-                        read(simd, bias, at, count)
-                    } else {
-                        splat(simd, 0.0)
-                    };
-                    for (index, row) in map.iter().enumerate() {
-                        if first + index * dilation < pixels {
-                            write(
-                                simd,
-                                combine(simd, row, &values) + bias,
-                                result.row(first + index * dilation),
-                                at,
-                                count,
-                            );
-                        }
-                    }
-                });
-            }
-        }
-    }
-}
-
-/// Maps the `pixels` of one tile, with zeros for those that are not `present`.
-///
-/// # Safety
-/// Each pixel that is present has an `N`th of the floats of `tile`.
-#[inline(always)]
-unsafe fn map_tile<S: Simd, const N: usize>(
-    simd: S,
-    pixels: [*const f32; N],
-    present: [bool; N],
-    tile: &mut [f32],
-) {
-    let (channels, map) = (tile.len() / N, const { input_map::<N>() });
-    for_each_vector!(S, channels, |at, count| {
-        let mut values = [splat(simd, 0.0); N];
-        for (index, value) in values.iter_mut().enumerate() {
-            if present[index] {
-                // SAFETY: the caller promises `channels` floats.
-                *value = unsafe { load(simd, pixels[index].add(at), count) };
-            }
-        }
-        for (point, row) in map.iter().enumerate() {
-            // SAFETY: the tile has `channels` floats for each point.
-            unsafe {
-                store(
-                    simd,
-                    combine(simd, row, &values),
-                    tile.as_mut_ptr().add(point * channels + at),
-                    count,
-                )
-            };
-        }
-    });
 }
