@@ -9,8 +9,8 @@ use stepwell::{DType, Graph, GraphBuilder, LoopResults, Result, ValueId};
 pub type Build = fn(usize) -> Result<Graph>;
 
 /// The shapes of graph, by name.
-pub const ALL: [(&str, Build); 3] =
-    [("chain", chain), ("fan_out", fan_out), ("random_dag", random_dag)];
+pub const ALL: [(&str, Build); 4] =
+    [("chain", chain), ("fan_out", fan_out), ("random_dag", random_dag), ("mixed_dag", mixed_dag)];
 
 pub(crate) fn around(
     body: impl FnOnce(&mut GraphBuilder, ValueId) -> Result<ValueId>,
@@ -44,12 +44,21 @@ pub fn fan_out(kernels: usize) -> Result<Graph> {
     })
 }
 
-/// Each kernel has one of four operators, and reads the one before and any earlier one.
+/// Each kernel reads the one before and any earlier one.
 pub fn random_dag(kernels: usize) -> Result<Graph> {
+    dag(kernels, &[Binary::Max])
+}
+
+/// The same with an operator picked at random, which no branch predictor can learn at length.
+pub fn mixed_dag(kernels: usize) -> Result<Graph> {
+    dag(kernels, &[Binary::Add, Binary::Sub, Binary::Max, Binary::Min])
+}
+
+fn dag(kernels: usize, operators: &[Binary]) -> Result<Graph> {
     around(|builder, x| {
         let (mut random, mut values) = (fastrand::Rng::with_seed(0), vec![x]);
         for last in 0..kernels {
-            let op = [Binary::Add, Binary::Sub, Binary::Max, Binary::Min][random.usize(..4)];
+            let op = operators[random.usize(..operators.len())];
             values.push(builder.apply(op, &[values[last], values[random.usize(..=last)]])?);
         }
         Ok(values[kernels])

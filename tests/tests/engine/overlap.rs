@@ -22,7 +22,7 @@ fn options(threads: usize, strategy: Strategy) -> SessionOptions {
 fn results_are_bit_identical_under_every_strategy_and_stream_count() {
     let engine = Engine::new().with_plugin(weighted::plugin);
     let heavy = weighted::branches(3, 4, Weighted { resize: 1_000, launch: 20_000 }).unwrap();
-    for model in [heavy, graphs::random_dag(300).unwrap(), graphs::fan_out(99).unwrap()]
+    for model in [heavy, graphs::mixed_dag(300).unwrap(), graphs::fan_out(99).unwrap()]
         .map(|graph| engine.model(graph))
     {
         let results = |threads, strategy| {

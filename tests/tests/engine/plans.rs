@@ -26,7 +26,7 @@ fn only_the_kernels_after_a_changed_input_are_resized() {
 #[test]
 fn a_plan_is_kept_on_its_second_use_and_replays_on_a_grown_arena() {
     let mut session =
-        Engine::new().model(graphs::random_dag(40).unwrap()).session_with(unfused()).unwrap();
+        Engine::new().model(graphs::mixed_dag(40).unwrap()).session_with(unfused()).unwrap();
     let inputs = [noise(&[3], 0), noise(&[5000], 1)];
     let expected = inputs.each_ref().map(|x| run(&mut session, &[x]));
     assert_eq!(session.memory().plan_cache, 0);

@@ -68,7 +68,7 @@ fn users_components_may_reorder_the_tables() {
     #[derive(Component)]
     struct Mark;
 
-    let model = Engine::new().model(graphs::random_dag(50).unwrap());
+    let model = Engine::new().model(graphs::mixed_dag(50).unwrap());
     let [mut marked, mut plain] = [(); 2].map(|()| model.session_with(unfused()).unwrap());
     let world = marked.world().unwrap();
     let entities: Vec<Entity> =
