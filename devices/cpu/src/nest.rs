@@ -5,6 +5,34 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use stepwell_components::Dims;
 
+/// Where the elements of a rectangle are.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub first: usize,
+    /// The distance between two rows.
+    pub down: usize,
+    /// The distance between two columns.
+    pub across: usize,
+}
+
+impl Grid {
+    /// Rows of `columns` elements that follow each other.
+    pub(crate) fn dense(columns: usize) -> Self {
+        Self { first: 0, down: columns, across: 1 }
+    }
+
+    /// The same grid from this row and column on.
+    #[inline(always)]
+    pub(crate) fn at(self, row: usize, column: usize) -> Self {
+        let offset = row.wrapping_mul(self.down).wrapping_add(column.wrapping_mul(self.across));
+        Self { first: self.first.wrapping_add(offset), ..self }
+    }
+
+    pub(crate) fn transposed(self) -> Self {
+        Self { down: self.across, across: self.down, ..self }
+    }
+}
+
 /// A walk over a shape as planes of rows of columns.
 ///
 /// Strides are in elements. Arithmetic on them wraps, so a negative one is its two's complement.
@@ -86,6 +114,16 @@ impl Nest {
     pub(crate) fn offset(&self, operand: usize, index: usize) -> usize {
         let (row, column) = (index / self.columns(), index % self.columns());
         self.row_offset(operand, row).wrapping_add(column.wrapping_mul(self.column_stride(operand)))
+    }
+
+    /// The plane of `operand`, from element number `index` on.
+    #[inline]
+    pub(crate) fn grid(&self, operand: usize, index: usize) -> Grid {
+        Grid {
+            first: self.offset(operand, index),
+            down: self.row_stride(operand),
+            across: self.column_stride(operand),
+        }
     }
 
     /// Cuts a range of elements into rectangles, and calls `visit(first, rows, columns)` for

@@ -1,4 +1,5 @@
-//! Fuses activations that a model spells out: both forms of GELU, SiLU, hard swish and clipping.
+//! Fuses activations that a model spells out: both forms of GELU, SiLU, hard swish and
+//! clipping. A cube, which GELU's approximation has, becomes two products.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -14,6 +15,12 @@ use crate::{Node, ValueId};
 const MOST_FACTORS: usize = 4;
 
 pub(super) fn fuse(editor: &mut Editor, node: &Node, ranks: &Ranks) -> Result<Option<ValueId>> {
+    if let (Some(Binary::Pow), &[x, exponent]) = (node.op.downcast(), &node.inputs[..])
+        && editor.scalar(exponent, 0) == Some(3.0)
+    {
+        let square = editor.apply(Unary::Square, &[x])?;
+        return editor.apply(Binary::Mul, &[square, x]).map(Some);
+    }
     let mut matcher = Matcher { editor, rank: 0 };
     let found = match (node.op.downcast(), &node.inputs[..]) {
         _ if !editor.is_f32(node.outputs[0]) => None,

@@ -8,15 +8,40 @@ use stepwell_tests::{assert_close, function, graph, noise, run};
 
 #[test]
 fn elementary_functions_are_accurate_on_every_instruction_set() {
-    let special = [0.0, 1e-30, -1e-8, 88.7, -86.0, 100.0, -100.0, 1e30, f32::INFINITY, f32::NAN];
+    let special = [
+        0.0,
+        1e-30,
+        1e-42,
+        -1e-8,
+        8191.5,
+        -70000.0,
+        88.7,
+        -86.0,
+        100.0,
+        -100.0,
+        1e30,
+        f32::INFINITY,
+        f32::NAN,
+    ];
     let x = Tensor::vector(
         &(-6000..6000).map(|step| step as f32 / 499.0).chain(special).collect::<Vec<_>>(),
     );
-    // Both forms of GELU are bounded in absolute terms where they vanish.
-    let functions = [Unary::Exp, Unary::Tanh, Unary::Erf, Unary::Sigmoid, Unary::Silu, Unary::Relu]
-        .map(|op| (op, 1e-37));
-    for (op, absolute) in
-        functions.into_iter().chain([(Unary::Gelu, 2e-7), (Unary::GeluTanh, 2e-7)])
+    // The last four are bounded in absolute terms where they vanish.
+    let functions = [
+        Unary::Exp,
+        Unary::Tanh,
+        Unary::Erf,
+        Unary::Sigmoid,
+        Unary::Silu,
+        Unary::Relu,
+        Unary::Log,
+        Unary::Softplus,
+        Unary::Sign,
+    ]
+    .map(|op| (op, 1e-37));
+    for (op, absolute) in functions
+        .into_iter()
+        .chain([Unary::Gelu, Unary::GeluTanh, Unary::Sin, Unary::Cos].map(|op| (op, 2e-7)))
     {
         let both = graph([("x", DType::F32)], |builder, [x]| {
             let wide = builder.apply(Cast(DType::F64), &[x])?;
@@ -146,7 +171,7 @@ fn winograd_agrees_with_direct_convolution() {
 
 #[test]
 fn weights_that_are_exactly_bf16_lose_nothing_at_half_width() {
-    for (rows, depth, columns) in [(1, 64, 70), (9, 6002, 17), (5, 7, 3)] {
+    for (rows, depth, columns) in [(4, 64, 70), (9, 6002, 17), (5, 7, 3)] {
         let mut weights = noise(&[depth, columns], 1);
         weights
             .as_mut_slice::<f32>()

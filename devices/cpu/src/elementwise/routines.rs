@@ -101,8 +101,9 @@ unsafe fn by_element(_: InstructionSet, link: &Link, patch: &Patch) {
         unsafe {
             let [a, b] = patch.operands.map(|plane| *plane.first.add(offset(&plane)));
             *patch.result.add(row * patch.stride + column) = match *link {
-                Link::Unary(op, _) => f32::unary(op, a),
+                Link::Binary(Binary::Pow, ..) => a.powf(b),
                 Link::Binary(op, ..) => f32::binary(op, a, b).unwrap_or(f32::NAN),
+                Link::Unary(op, _) => f32::unary(op, a),
             };
         }
     }
@@ -160,7 +161,6 @@ pub(super) struct Routines {
 }
 
 pub(super) fn select(link: &Link) -> Routines {
-    let by_element = |cycles| Routines { patch: by_element, flat: None, cycles };
     macro_rules! routine {
         ($cycles:literal, map, $pattern:pat, |$simd:ident, $x:ident| $body:expr) => {
             routine!(@ $cycles, map, 0, $pattern, $simd, ($x), ($x, _), $body)
@@ -224,7 +224,14 @@ pub(super) fn select(link: &Link) -> Routines {
                     math::min::<S>(math::max::<S>(x, splat(simd, low)), splat(simd, high))
                 })
             }
-            Unary::Sign | Unary::Softplus | Unary::Log | Unary::Sin | Unary::Cos => by_element(400),
+            Unary::Sign => routine!(1, map, _, |simd, x| x
+                .abs()
+                .simd_gt(0.0)
+                .select(splat(simd, 1.0).copysign(x), x.abs())),
+            Unary::Log => routine!(12, map, _, |simd, x| math::log(simd, x)),
+            Unary::Softplus => routine!(22, map, _, |simd, x| math::softplus(simd, x)),
+            Unary::Sin => routine!(10, map, _, |simd, x| math::sine::<S, 0>(simd, x)),
+            Unary::Cos => routine!(10, map, _, |simd, x| math::sine::<S, 1>(simd, x)),
         },
         Link::Binary(op, ..) => match op {
             Binary::Add => routine!(1, zip, _, |simd, a, b| a + b),
@@ -233,7 +240,9 @@ pub(super) fn select(link: &Link) -> Routines {
             Binary::Div => routine!(3, zip, _, |simd, a, b| a / b),
             Binary::Max => routine!(1, zip, _, |simd, a, b| math::max::<S>(a, b)),
             Binary::Min => routine!(1, zip, _, |simd, a, b| math::min::<S>(a, b)),
-            Binary::Pow | Binary::Mod | Binary::Fmod => by_element(800),
+            Binary::Pow | Binary::Mod | Binary::Fmod => {
+                Routines { patch: by_element, flat: None, cycles: 600 }
+            }
         },
     }
 }

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use num_traits::AsPrimitive;
 use smallvec::SmallVec;
 use stepwell_components::kernel::{KernelMod, Resize};
@@ -16,10 +18,10 @@ use stepwell_graph::ops::{Binary, Compare, Unary};
 
 use super::result_order;
 use super::scalar::Number;
-use crate::copy::with_size;
-use crate::nest::Nest;
+use crate::copy::{copy_rectangle, with_size};
+use crate::nest::{Grid, Nest};
 
-const TILE: usize = 256;
+const TILE: usize = 512;
 
 /// Computes a run of results from runs of operands. Returns false on a division by zero.
 type Loop = Arc<dyn Fn(&mut [u8], [&[u8]; 3]) -> bool + Send + Sync>;
@@ -47,21 +49,19 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
         io.stream().for_each_run(blocks, io.output::<u8>(), TILE * size, |first_tile, output| {
             let (start, end) = (first_tile * TILE, first_tile * TILE + output.len() / size);
             let mut tiles = [[0u64; TILE]; 3];
-            let mut run_line = |first: usize, count: usize| {
-                let mut operands: [&[u8]; 3] = [&[]; 3];
-                for (index, (operand, tile)) in operands.iter_mut().zip(&mut tiles).take(sizes.len()).enumerate() {
-                    let (offset, stride) = (nest.offset(index, first), nest.column_stride(index));
-                    *operand = with_size!(sizes[index], T => {
-                        cast_slice(gather::<T>(cast_slice(inputs[index]), offset, stride, &mut cast_slice_mut(tile)[..count]))
-                    });
-                }
-                if !run(&mut output[(first - start) * size..][..count * size], operands) {
-                    divided_by_zero.store(true, Ordering::Relaxed);
-                }
-            };
             nest.for_each_patch(start..end, |first, rows, columns| {
-                for row in (first..first + rows * columns).step_by(columns) {
-                    (0..columns).step_by(TILE).for_each(|left| run_line(row + left, TILE.min(columns - left)));
+                let grids: SmallVec<[Grid; 3]> = (0..sizes.len()).map(|index| nest.grid(index, first)).collect();
+                let (width, height) = (columns.min(TILE), (TILE / columns).max(1));
+                for (top, left) in (0..rows).step_by(height).flat_map(|top| (0..columns).step_by(width).map(move |left| (top, left))) {
+                    let (height, width) = (height.min(rows - top), width.min(columns - left));
+                    let mut operands: [&[u8]; 3] = [&[]; 3];
+                    for (index, (grid, tile)) in grids.iter().zip(&mut tiles).enumerate() {
+                        let (input, grid) = (inputs[index], grid.at(top, left));
+                        operands[index] = with_size!(sizes[index], T => cast_slice(gather::<T>(cast_slice(input), grid, (height, width), cast_slice_mut(tile))));
+                    }
+                    if !run(&mut output[(first - start + top * columns + left) * size..][..height * width * size], operands) {
+                        divided_by_zero.store(true, Ordering::Relaxed);
+                    }
                 }
             });
         });
@@ -70,17 +70,18 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
     })
 }
 
-/// As many elements as `tile` holds, in place if they are contiguous.
-fn gather<'a, T: Copy>(data: &'a [T], offset: usize, stride: usize, tile: &'a mut [T]) -> &'a [T] {
-    match stride {
-        0 => tile.fill(data[offset]),
-        1 => return &data[offset..][..tile.len()],
-        _ => tile
-            .iter_mut()
-            .zip(data[offset..].iter().step_by(stride))
-            .for_each(|(to, &from)| *to = from),
+/// The elements of a rectangle: in place if they are contiguous, or else copied to `tile`.
+fn gather<'a, T: Pod>(
+    data: &'a [T],
+    grid: Grid,
+    (rows, columns): (usize, usize),
+    tile: &'a mut [T],
+) -> &'a [T] {
+    if grid.across == 1 && (rows == 1 || grid.down == columns) {
+        return &data[grid.first..][..rows * columns];
     }
-    tile
+    copy_rectangle((data, grid), (tile, Grid::dense(columns)), rows, columns);
+    &tile[..rows * columns]
 }
 
 fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> KernelMod {
@@ -138,7 +139,28 @@ pub(super) fn select(dtype: DType) -> KernelMod {
     })))
 }
 
+/// A cast that has a loop in the processor's own instructions.
+fn convert(run: fn(&mut [u8], &[u8])) -> KernelMod {
+    kernel(Arc::new(move |output: &mut [u8], [input, ..]: [&[u8]; 3]| {
+        run(output, input);
+        true
+    }))
+}
+
 pub(super) fn cast(from: DType, to: DType) -> KernelMod {
+    match (from, to) {
+        (DType::F32, DType::F16) => {
+            return convert(|to, from| {
+                cast_slice_mut::<_, f16>(to).convert_from_f32_slice(cast_slice(from))
+            });
+        }
+        (DType::F16, DType::F32) => {
+            return convert(|to, from| {
+                cast_slice::<_, f16>(from).convert_to_f32_slice(cast_slice_mut(to))
+            });
+        }
+        _ => {}
+    }
     with_element!(from, A => match to {
         DType::Bool => map(|a: A| u8::from(a != <A as Number>::ZERO)),
         _ => with_element!(to, R => map(<A as AsPrimitive<R>>::as_)),

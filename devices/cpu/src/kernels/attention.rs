@@ -17,13 +17,10 @@ use crate::InstructionSet;
 use crate::head::{Tail, require_f32};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packing, Product, Start};
+use crate::product::{Axis, Packing, Product, Start, unpacked};
 use crate::simd::{
-    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, read, splat, write,
+    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, read, splat, write,
 };
-
-/// With more queries than this, packing pays.
-const FEW_QUERIES: usize = 3;
 
 /// The queries whose scores are held at once.
 const BAND: usize = 48;
@@ -129,7 +126,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
     let sizes =
         Sizes { op, queries, keys, depth, query_stride, key_stride, value_stride, mask_strides };
 
-    let in_place = queries <= FEW_QUERIES && depth_stride == 1 && width_stride == 1;
+    let in_place = queries <= unpacked::MOST_ROWS && depth_stride == 1 && width_stride == 1;
     let packed = (!in_place && keys > 0).then(|| {
         let product = |packing, stride| Product::plain(isa, packing, queries.min(BAND), stride);
         let key =
@@ -234,7 +231,7 @@ fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &
             count,
         );
     });
-    if !softmax(simd, scores) && sizes.op.zero_nan {
+    if !softmax(simd, None, scores) && sizes.op.zero_nan {
         scores.fill(0.0);
     }
 }
@@ -247,62 +244,12 @@ fn attend_in_place<S: Simd>(
     scores: &mut [f32],
     result: &mut Matrix<'_>,
 ) {
-    let lanes = Floats::<S>::LEN;
     for row in 0..sizes.queries {
-        let output = result.row(row);
-        if scores.is_empty() {
-            output.fill(0.0);
-            continue;
+        if !scores.is_empty() {
+            let query = &head.query[row * sizes.query_stride..][..sizes.depth];
+            unpacked::by_columns(simd, query, (head.key, sizes.key_stride), scores);
+            weigh(simd, sizes, head, row, scores);
         }
-        let query = &head.query[row * sizes.query_stride..][..sizes.depth];
-        for (index, score) in scores.iter_mut().enumerate() {
-            let (key, mut sum) =
-                (&head.key[index * sizes.key_stride..][..query.len()], splat(simd, 0.0));
-            for_each_vector!(S, query.len(), |at, count| {
-                sum = read(simd, query, at, count).mul_add(read(simd, key, at, count), sum);
-            });
-            *score = sum.reduce_sum();
-        }
-        weigh(simd, sizes, head, row, scores);
-        let whole = output.len() - output.len() % (4 * lanes);
-        for first in (0..whole).step_by(4 * lanes) {
-            mix::<S, 4>(
-                simd,
-                scores,
-                (&head.value[first..], sizes.value_stride),
-                &mut output[first..],
-                lanes,
-            );
-        }
-        for_each_vector!(S, output.len() - whole, |at, count| {
-            mix::<S, 1>(
-                simd,
-                scores,
-                (&head.value[whole + at..], sizes.value_stride),
-                &mut output[whole + at..],
-                count,
-            );
-        });
-    }
-}
-
-/// Sums the first `VECTORS` vectors, of `count` lanes, of the rows of `values` by their weights.
-#[inline(always)]
-fn mix<S: Simd, const VECTORS: usize>(
-    simd: S,
-    weights: &[f32],
-    (values, stride): (&[f32], usize),
-    output: &mut [f32],
-    count: usize,
-) {
-    let (lanes, mut sums) = (Floats::<S>::LEN, [splat(simd, 0.0); VECTORS]);
-    for (index, &weight) in weights.iter().enumerate() {
-        let row = &values[index * stride..][..(VECTORS - 1) * lanes + count];
-        for (vector, sum) in sums.iter_mut().enumerate() {
-            *sum = read(simd, row, vector * lanes, count).mul_add(weight, *sum);
-        }
-    }
-    for (vector, sum) in sums.into_iter().enumerate() {
-        write(simd, sum, output, vector * lanes, count);
+        unpacked::by_rows(simd, scores, (head.value, sizes.value_stride), result.row(row));
     }
 }

@@ -120,8 +120,25 @@ fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {
     let (length, dtype) = (data.dtype.size(), indices.dtype);
     resize.launch(move |io| {
         let indices = Indices::of(io, dtype);
-        let pick = |at| Ok(others.offset(0, at) + indices.position(at, size)? * stride);
-        take_slices(io.input(0), io.output(), length, pick)
+        let (data, output, mut outcome) = (io.input::<u8>(0), io.output::<u8>(), Ok(()));
+        others.for_each_patch(0..output.len() / length, |first, rows, columns| {
+            let grid = others.grid(0, first);
+            for (row, start) in (0..rows).zip((first..).step_by(columns)) {
+                let pick = |column| {
+                    Ok(grid.at(row, column).first
+                        + indices.position(start + column, size)? * stride)
+                };
+                if outcome.is_ok() {
+                    outcome = take_slices(
+                        data,
+                        &mut output[start * length..][..columns * length],
+                        length,
+                        pick,
+                    );
+                }
+            }
+        });
+        outcome
     })
 }
 

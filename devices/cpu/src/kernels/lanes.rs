@@ -43,10 +43,8 @@ pub(super) fn softmax_kernel(
             io.stream().for_each_run(blocks, io.output::<f32>(), length, |first, output| {
                 dispatch!(isa, simd => {
                     for (index, lane) in (first..).zip(output.chunks_exact_mut(length)) {
-                        if let Some(input) = input {
-                            lane.copy_from_slice(&input[index * length..][..length]);
-                        }
-                        if op.log { log_softmax(simd, lane) } else { _ = softmax(simd, lane) }
+                        let input = input.map(|input| &input[index * length..][..length]);
+                        if op.log { log_softmax(simd, input, lane) } else { _ = softmax(simd, input, lane) }
                     }
                 });
             });
@@ -69,12 +67,12 @@ fn peak<S: Simd>(simd: S, lane: &[f32]) -> f32 {
     )
 }
 
-/// Returns false if the result is NaN, which it then is everywhere.
+/// Fills `lane` from `input`, or from itself. Returns false if the result is NaN, which it then is everywhere.
 #[inline(always)]
-pub(super) fn softmax<S: Simd>(simd: S, lane: &mut [f32]) -> bool {
-    let (peak, mut sum) = (peak(simd, lane), splat(simd, 0.0));
+pub(super) fn softmax<S: Simd>(simd: S, input: Option<&[f32]>, lane: &mut [f32]) -> bool {
+    let (peak, mut sum) = (peak(simd, input.unwrap_or(lane)), splat(simd, 0.0));
     for_each_vector!(S, lane.len(), |at, count| {
-        let weight = math::exp(simd, read(simd, lane, at, count) - peak);
+        let weight = math::exp(simd, read(simd, input.unwrap_or(lane), at, count) - peak);
         sum += keep_first(simd, weight, count, 0.0);
         write(simd, weight, lane, at, count);
     });
@@ -86,20 +84,24 @@ pub(super) fn softmax<S: Simd>(simd: S, lane: &mut [f32]) -> bool {
 }
 
 #[inline(always)]
-fn log_softmax<S: Simd>(simd: S, lane: &mut [f32]) {
-    let peak = peak(simd, lane);
+fn log_softmax<S: Simd>(simd: S, input: Option<&[f32]>, lane: &mut [f32]) {
+    let peak = peak(simd, input.unwrap_or(lane));
     // The peak's own 1 stays out of the sum, in which it would swamp the small terms.
     let (mut peaks, mut rest) = (splat(simd, 0.0), splat(simd, 0.0));
     for_each_vector!(S, lane.len(), |at, count| {
-        let shifted =
-            keep_first(simd, read(simd, lane, at, count) - peak, count, f32::NEG_INFINITY);
+        let shifted = keep_first(
+            simd,
+            read(simd, input.unwrap_or(lane), at, count) - peak,
+            count,
+            f32::NEG_INFINITY,
+        );
         let (is_peak, weight) = (shifted.simd_eq(0.0), math::exp(simd, shifted));
         peaks = is_peak.select(peaks + 1.0, peaks);
         rest = is_peak.select(rest, rest + weight);
     });
     let log_sum = (peaks.reduce_sum() - 1.0 + rest.reduce_sum()).ln_1p();
     for_each_vector!(S, lane.len(), |at, count| {
-        write(simd, read(simd, lane, at, count) - peak - log_sum, lane, at, count);
+        write(simd, read(simd, input.unwrap_or(lane), at, count) - peak - log_sum, lane, at, count);
     });
 }
 

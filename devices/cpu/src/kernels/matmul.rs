@@ -12,7 +12,8 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packing, Product, Run, Start, Weights};
+use crate::product::{Axis, Packing, Product, Run, Start, Weights, unpacked};
+use crate::simd::{Simd, dispatch};
 
 struct MatMulHead {
     isa: InstructionSet,
@@ -83,6 +84,21 @@ impl Head for MatMulHead {
         let (columns, order, weights) =
             (packing.columns.length, in_order(shape.len()), self.weights.clone());
 
+        let items = Nest::new(
+            batch,
+            &in_order(batch.len()),
+            &[left.strides_over(batch), right.strides_over(batch)],
+        );
+        let rows_per_matrix = rows * elements(batch) / elements(&right.batch);
+        let has_contiguous_axis = depth > 0 && right.axes.iter().any(|&(_, stride)| stride == 1);
+        if self.packing.is_none() && rows_per_matrix <= unpacked::MOST_ROWS && has_contiguous_axis {
+            return Ok(Plan {
+                order,
+                row_axes,
+                workspace: 0,
+                run: few_rows(self.isa, resize, items, &left, &right),
+            });
+        }
         if elements(&right.batch) == 1 {
             // With one right operand, the whole batch is one product.
             let sizes: Dims = batch.iter().copied().chain([rows]).collect();
@@ -106,11 +122,6 @@ impl Head for MatMulHead {
             });
         }
 
-        let items = Nest::new(
-            batch,
-            &in_order(batch.len()),
-            &[left.strides_over(batch), right.strides_over(batch)],
-        );
         let (product, count) =
             (Product::plain(self.isa, packing, rows, row_stride), elements(batch));
         let blocks =
@@ -146,4 +157,35 @@ impl Head for MatMulHead {
             run: Box::new(run),
         })
     }
+}
+
+/// Multiplies each row by its matrix where that lies. `items` walks the pairs of matrices.
+fn few_rows(
+    isa: InstructionSet,
+    resize: &mut Resize<'_>,
+    items: Nest,
+    left: &Stack,
+    right: &Stack,
+) -> Box<dyn Fn(Launch<'_>) + Send + Sync> {
+    /// Blocks are runs of this many columns.
+    const GRAIN: usize = 64;
+    let ((rows, row_stride), [(depth, down), (columns, across)]) = (left.axes[0], right.axes);
+    let count = items.rows() * items.columns() * rows * columns;
+    let blocks = resize.split((count / 16).saturating_mul(depth), count / GRAIN);
+    Box::new(move |Launch { io, output, tail, .. }| {
+        io.stream().for_each_run(blocks, output, GRAIN, |grain, mut output| {
+            let (mut row, mut column) = (grain * GRAIN / columns, grain * GRAIN % columns);
+            while let Some(part) = output.split_off_mut(..output.len().min(columns - column)).filter(|part| !part.is_empty()) {
+                let factors = &io.input::<f32>(0)[items.offset(0, row / rows) + row % rows * row_stride..][..depth];
+                let (matrix, result) = (&io.input::<f32>(1)[items.offset(1, row / rows) + column * across..], &mut *part);
+                match down {
+                    1 => dispatch!(isa, simd => unpacked::by_columns(simd, factors, (matrix, across), result)),
+                    _ => dispatch!(isa, simd => unpacked::by_rows(simd, factors, (matrix, down), result)),
+                }
+                let width = part.len();
+                tail.apply(row, column, &mut Matrix::new(part, 1, width));
+                (row, column) = (row + 1, 0);
+            }
+        });
+    })
 }

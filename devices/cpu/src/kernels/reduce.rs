@@ -51,7 +51,7 @@ impl Span {
     }
 
     /// The offsets of the elements that make result number `index`.
-    fn lane(self, index: usize) -> impl DoubleEndedIterator<Item = usize> {
+    fn lane(self, index: usize) -> impl Iterator<Item = usize> {
         let first = index / self.inner * self.length * self.inner + index % self.inner;
         (0..self.length).map(move |step| first + step * self.inner)
     }
@@ -276,17 +276,36 @@ fn running_sum<T: Number>(resize: &mut Resize<'_>, op: CumSum) -> Result {
     let span = Span::along(shape, rules::axis(resize.input(1).integer()?, shape.len())?);
     resize.launch(move |io| {
         let (input, output) = (io.input::<T>(0), io.output::<T>());
-        for index in 0..input.len() / span.length {
-            let add = |before: T, offset: usize| {
-                let sum = T::binary(Binary::Add, before, input[offset]).unwrap_or(before);
-                output[offset] = if op.exclusive { before } else { sum };
-                sum
-            };
-            if op.reverse {
-                span.lane(index).rfold(T::ZERO, add)
+        let Span { length, inner } = span;
+        let add = |a, b| T::binary(Binary::Add, a, b).unwrap_or(a);
+        let row = |step: usize| if op.reverse { length - 1 - step } else { step } * inner;
+        for (input, output) in
+            input.chunks_exact(length * inner).zip(output.chunks_exact_mut(length * inner))
+        {
+            if inner == 1 {
+                let mut sum = T::ZERO;
+                for at in (0..length).map(row) {
+                    let before = sum;
+                    sum = add(sum, input[at]);
+                    output[at] = if op.exclusive { before } else { sum };
+                }
+                continue;
+            }
+            let (first, sums) = (&input[row(0)..][..inner], &mut output[row(0)..][..inner]);
+            if op.exclusive {
+                sums.fill(T::ZERO)
             } else {
-                span.lane(index).fold(T::ZERO, add)
-            };
+                sums.copy_from_slice(first)
+            }
+            for step in 1..length {
+                let terms = &input[row(step - usize::from(op.exclusive))..][..inner];
+                let [before, sums] = output
+                    .get_disjoint_mut([step - 1, step].map(|step| row(step)..row(step) + inner))
+                    .expect("rows are disjoint");
+                for ((sum, &before), &term) in sums.iter_mut().zip(&*before).zip(terms) {
+                    *sum = add(before, term);
+                }
+            }
         }
         Ok(())
     })

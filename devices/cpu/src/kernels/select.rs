@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use stepwell_components::kernel::{KernelMod, Resize};
-use stepwell_components::{Dims, Layout, Result, elements, with_element};
+use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{CountNonZero, NonMaxSuppression, NonZero, Unique, rules};
 
@@ -18,8 +18,7 @@ pub(super) fn register(backend: &mut Backend) {
             Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(non_zero::<T>)))
         })
         .add_kernel(|&op: &Unique, request| {
-            let compare = with_element!(request.dtypes[0], T => compare_slices::<T> as Comparison);
-            Ok(KernelMod::from_fn(move |resize| unique(resize, op, compare)))
+            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| unique::<T>(resize, op))))
         })
         .add_kernel(|&op: &NonMaxSuppression, _| {
             Ok(KernelMod::from_fn(move |resize| suppress(resize, op)))
@@ -48,25 +47,25 @@ fn non_zero<T: Number>(resize: &mut Resize<'_>) -> Result {
     })
 }
 
-type Comparison = fn(&[u8], &[u8]) -> Ordering;
-
 /// Lexicographic order, with NaN last and equal to itself.
-fn compare_slices<T: Number>(a: &[u8], b: &[u8]) -> Ordering {
-    let pairs = bytemuck::cast_slice::<u8, T>(a).iter().zip(bytemuck::cast_slice::<u8, T>(b));
-    let mut orders =
-        pairs.map(|(a, b)| a.partial_cmp(b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan())));
+#[inline]
+fn compare<T: Number>(a: &[T], b: &[T]) -> Ordering {
+    let mut orders = a
+        .iter()
+        .zip(b)
+        .map(|(a, b)| a.partial_cmp(b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan())));
     orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
-fn unique(resize: &mut Resize<'_>, op: Unique, compare: Comparison) -> Result {
+fn unique<T: Number>(resize: &mut Resize<'_>, op: Unique) -> Result {
     let input = resize.input(0);
     let axis = rules::axis(op.axis, input.shape.len())?;
     let slices = input.shape[axis];
-    let length = elements(input.shape) / slices.max(1) * input.dtype.size();
+    let length = elements(input.shape) / slices.max(1);
     resize.require(0, Layout::growing(input.shape, axis));
     resize.workspace::<usize>(slices)?;
     resize.launch(move |io| {
-        let data = io.input::<u8>(0);
+        let data = io.input::<T>(0);
         let [firsts, inverse, counts, count]: [&mut [i64]; 4] =
             std::array::from_fn(|_| io.output());
         let order = |a: &usize, b: &usize| {
@@ -74,13 +73,13 @@ fn unique(resize: &mut Resize<'_>, op: Unique, compare: Comparison) -> Result {
         };
         let sorted = io.workspace::<usize>();
         sorted.iter_mut().enumerate().for_each(|(index, slot)| *slot = index);
-        sorted.sort_unstable_by(|a, b| order(a, b).then(a.cmp(b)));
+        sorted.sort_unstable_by(order);
 
         // Point each slice at its first occurrence, list those, and then number them.
         let mut distinct = 0;
         for group in sorted.chunk_by(|a, b| order(a, b).is_eq()) {
-            group.iter().for_each(|&slice| inverse[slice] = group[0] as i64);
-            firsts[distinct] = group[0] as i64;
+            firsts[distinct] = group.iter().fold(i64::MAX, |first, &slice| first.min(slice as i64));
+            group.iter().for_each(|&slice| inverse[slice] = firsts[distinct]);
             distinct += 1;
         }
         if !op.sorted {
@@ -102,51 +101,63 @@ fn unique(resize: &mut Resize<'_>, op: Unique, compare: Comparison) -> Result {
 }
 
 /// The low and high edge on each of two axes.
-fn edges(&[a, b, c, d]: &[f32; 4], centered: bool) -> [(f32, f32); 2] {
+type Edges = [[f32; 2]; 2];
+
+fn edges(&[a, b, c, d]: &[f32; 4], centered: bool) -> Edges {
     if centered {
-        return [(a - c / 2.0, a + c / 2.0), (b - d / 2.0, b + d / 2.0)];
+        return [[a - c / 2.0, a + c / 2.0], [b - d / 2.0, b + d / 2.0]];
     }
-    [(a.min(c), a.max(c)), (b.min(d), b.max(d))]
+    [[a.min(c), a.max(c)], [b.min(d), b.max(d)]]
 }
 
-/// Intersection over union.
-fn overlap(a: [(f32, f32); 2], b: [(f32, f32); 2]) -> f32 {
-    let area = |edges: [(f32, f32); 2]| {
-        edges.iter().map(|(low, high)| (high - low).max(0.0)).product::<f32>()
-    };
-    let shared = area([0, 1].map(|axis| (a[axis].0.max(b[axis].0), a[axis].1.min(b[axis].1))));
-    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+/// Whether the intersection of two boxes is more than `most` of their union.
+#[inline]
+fn overlaps(a: &Edges, b: &Edges, most: f32) -> bool {
+    let area =
+        |edges: Edges| (edges[0][1] - edges[0][0]).max(0.0) * (edges[1][1] - edges[1][0]).max(0.0);
+    let shared = area([0, 1].map(|axis| [a[axis][0].max(b[axis][0]), a[axis][1].min(b[axis][1])]));
+    shared > 0.0 && shared / (area(*a) + area(*b) - shared) > most
+}
+
+/// A key that sorts by falling score, and then by rising index.
+fn rank(score: f32, index: usize) -> u64 {
+    let bits = (score + 0.0).to_bits();
+    u64::from(if bits >> 31 == 1 { bits } else { !bits ^ 1 << 31 }) << 32 | index as u64
 }
 
 fn suppress(resize: &mut Resize<'_>, op: NonMaxSuppression) -> Result {
-    let (shape, most) = (resize.input(1).shape, resize.input(2).integer()?.max(0) as usize);
+    let shape = resize.input(1).shape;
     let (classes, box_count) = (shape[1], shape[2]);
-    resize.workspace::<usize>(box_count)?;
+    ensure!(u32::try_from(box_count).is_ok(), Unsupported, "{box_count} boxes are too many");
+    let most = resize.input(2).integer()?.clamp(0, box_count as i64) as usize;
+    resize.workspace::<u64>(box_count + 2 * most)?;
     resize.launch(move |io| {
         let (boxes, most_overlap, least_score) =
             (io.input::<[f32; 4]>(0), io.input::<f32>(3)[0], io.input::<f32>(4)[0]);
-        let (selected, count, ranking) =
-            (io.output::<[i64; 3]>(), io.output::<i64>(), io.workspace::<usize>());
-        let mut total = 0;
+        let (selected, count) = (io.output::<[i64; 3]>(), io.output::<i64>());
+        let (ranking, kept) = io.workspace::<u64>().split_at_mut(box_count);
+        let (kept, mut total) = (bytemuck::cast_slice_mut::<u64, Edges>(kept), 0);
         for (list, scores) in io.input::<f32>(1).chunks_exact(box_count.max(1)).enumerate() {
-            let (batch, class, first) = (list / classes, list % classes, total);
-            let edges = |index: usize| edges(&boxes[batch * box_count + index], op.centered);
-            let passing = (0..box_count).filter(|&index| scores[index] > least_score);
-            let candidates =
-                ranking.iter_mut().zip(passing).map(|(slot, index)| *slot = index).count();
-            let ranking = &mut ranking[..candidates];
-            ranking.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
-            for &index in &*ranking {
-                if total - first == most {
+            let (batch, class, mut found) = (list / classes, list % classes, 0);
+            let passing = scores.iter().enumerate().filter(|&(_, &score)| score > least_score);
+            let candidates = ranking
+                .iter_mut()
+                .zip(passing)
+                .map(|(key, (index, &score))| *key = rank(score, index))
+                .count();
+            ranking[..candidates].sort_unstable();
+            for index in ranking[..candidates].iter().map(|&key| key as u32 as usize) {
+                if found == most {
                     break;
                 }
-                let hides =
-                    |kept: &[i64; 3]| overlap(edges(kept[2] as usize), edges(index)) > most_overlap;
-                if !selected[first..total].iter().any(hides) {
-                    selected[total] = [batch as i64, class as i64, index as i64];
-                    total += 1;
+                let own = edges(&boxes[batch * box_count + index], op.centered);
+                if !kept[..found].iter().any(|kept| overlaps(kept, &own, most_overlap)) {
+                    (kept[found], selected[total + found]) =
+                        (own, [batch as i64, class as i64, index as i64]);
+                    found += 1;
                 }
             }
+            total += found;
         }
         count[0] = total as i64;
         Ok(())

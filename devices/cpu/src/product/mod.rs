@@ -8,6 +8,7 @@
 
 mod packing;
 mod tile;
+pub(crate) mod unpacked;
 
 use std::ops::Range;
 

@@ -6,6 +6,8 @@ use stepwell_components::{Buffer, DType, Result, byte_size};
 use stepwell_graph::KernelRequest;
 
 use crate::InstructionSet;
+use crate::copy::copy_rectangle;
+use crate::nest::Grid;
 
 /// Where the rows or the columns of a matrix are in a tensor: groups of `inner` indices that
 /// are `inner_stride` apart, with the groups `outer_stride` apart.
@@ -28,6 +30,11 @@ impl Axis {
         (inner, inner_stride): (usize, usize),
     ) -> Self {
         Self { length: outer * inner, inner, inner_stride, outer_stride }
+    }
+
+    /// The distance between any two indices, if there is one.
+    fn stride(&self) -> Option<usize> {
+        (self.length == self.inner).then_some(self.inner_stride)
     }
 
     fn offset(&self, index: usize) -> usize {
@@ -139,6 +146,22 @@ impl Packing {
                 let panel = target
                     .split_off_mut(..self.floats(self.depth.length, width))
                     .expect("the target is too short");
+                if let (false, Some(down), Some(across)) =
+                    (self.is_paired, self.depth.stride(), self.columns.stride())
+                {
+                    let from = Grid { first: matrix * self.matrices.1, down, across }.at(0, left);
+                    copy_rectangle(
+                        (source, from),
+                        (panel, Grid::dense(width)),
+                        self.depth.length,
+                        count,
+                    );
+                    panel
+                        .chunks_exact_mut(width)
+                        .filter(|_| count < width)
+                        .for_each(|row| row[count..].fill(0.0));
+                    continue;
+                }
                 for (index, row) in panel.chunks_exact_mut(width).enumerate() {
                     gather(index << usize::from(self.is_paired), row);
                     if self.is_paired {

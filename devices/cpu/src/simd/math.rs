@@ -3,12 +3,15 @@
 //!
 //! The polynomials are minimax fits on the stated intervals, highest degree first.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
-use super::{Floats, Select, Simd, SimdBase, SimdFloat, splat};
+use super::{Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, splat};
 
 /// Adding this to a small float leaves it rounded to an integer, held in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
+
+/// The parts of ln(2). The first has so few bits that its product with an exponent is exact.
+const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(simd: S, x: Floats<S>, coefficients: [f32; N]) -> Floats<S> {
@@ -42,8 +45,7 @@ pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     // On [-ln(2)/2, ln(2)/2], and doubled so that the power of two cannot overflow first.
     const TWICE: [f32; 7] =
         [0.002_762_922, 0.016_737_435, 0.083_336_78, 0.333_330_42, 0.999_999_9, 2.0, 2.0];
-    // The parts of ln(2). The first has so few bits that its product with `whole` is exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let whole = rounded - ROUNDER;
     let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x));
@@ -137,4 +139,66 @@ pub(crate) fn gelu_tanh<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
     gated(simd, x, x * (x * x).mul_add(SLOPE * 0.044_715, SLOPE))
+}
+
+/// The natural logarithm.
+#[inline(always)]
+pub(crate) fn log<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // ln((1 + s) / (1 - s)) / s in s^2, for |s| up to 0.172.
+    const SERIES: [f32; 4] = [0.298_722_18, 0.399_775_24, 0.666_667_76, 2.0];
+    const FRACTION_BITS: u32 = (1 << 23) - 1;
+    let is_subnormal = x.simd_lt(f32::MIN_POSITIVE);
+    // The shift splits x into a power of two and a factor between 1 / sqrt(2) and sqrt(2).
+    let bits = is_subnormal.select(x * 8_388_608.0, x).to_bits()
+        + (1f32.to_bits() - FRAC_1_SQRT_2.to_bits());
+    let factor = Floats::<S>::from_bits((bits & FRACTION_BITS) + FRAC_1_SQRT_2.to_bits());
+    let biased = Floats::<S>::from_bits((bits >> 23) + ROUNDER.to_bits()) - ROUNDER;
+    let exponent = biased - is_subnormal.select(splat(simd, 150.0), splat(simd, 127.0));
+    let ratio = (factor - 1.0) / (factor + 1.0);
+    let result = exponent.mul_add(
+        LN_2[0],
+        exponent.mul_add(LN_2[1], ratio * polynomial(simd, ratio * ratio, SERIES)),
+    );
+    let special = x
+        .simd_lt(0.0)
+        .select(splat(simd, f32::NAN), x.simd_eq(0.0).select(splat(simd, f32::NEG_INFINITY), x));
+    (x.simd_gt(0.0) & x.simd_lt(f32::INFINITY)).select(result, special)
+}
+
+#[inline(always)]
+pub(crate) fn softplus<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    let small = exp(simd, -x.abs());
+    // The quotient makes up for what rounding `1 + small` loses.
+    let sum = small + 1.0;
+    relu(simd, x) + sum.simd_eq(1.0).select(small, log(simd, sum) * (small / (sum - 1.0)))
+}
+
+/// The sine of `x` plus `QUARTERS` right angles, to an absolute error of 2e-7.
+#[inline(always)]
+pub(crate) fn sine<S: Simd, const QUARTERS: u32>(simd: S, x: Floats<S>) -> Floats<S> {
+    // sin(x) / x and cos(x) in x^2, for |x| up to pi / 4.
+    const SINE: [f32; 4] = [-0.000_195_172_83, 0.008_332_178, -0.166_666_55, 1.0];
+    const COSINE: [f32; 5] = [2.439_043_8e-5, -0.001_388_676_3, 0.041_666_623, -0.5, 1.0];
+    // The parts of pi / 2. Up to `EXACT`, the first two have exact products with `whole`.
+    const RIGHT_ANGLE: [f32; 3] = [201.0 / 128.0, 2029.0 / 4_194_304.0, 7.549_79e-8];
+    const EXACT: f32 = 8192.0;
+    let rounded = x.mul_add(FRAC_2_PI, ROUNDER);
+    let (whole, quadrant) = (rounded - ROUNDER, rounded.to_bits() + QUARTERS);
+    let rest = whole.mul_add(
+        -RIGHT_ANGLE[2],
+        whole.mul_add(-RIGHT_ANGLE[1], whole.mul_add(-RIGHT_ANGLE[0], x)),
+    );
+    let (even, odd) =
+        (rest * polynomial(simd, rest * rest, SINE), polynomial(simd, rest * rest, COSINE));
+    let mut result = Floats::<S>::from_bits(
+        (quadrant & 1).simd_eq(0).select(even, odd).to_bits() ^ ((quadrant & 2) << 30),
+    );
+    if x.abs().simd_gt(EXACT).any_true() {
+        for (result, &x) in
+            result.as_mut_slice().iter_mut().zip(x.as_slice()).filter(|(_, x)| x.abs() > EXACT)
+        {
+            *result = if QUARTERS == 0 { x.sin() } else { x.cos() };
+        }
+    }
+    result
 }
