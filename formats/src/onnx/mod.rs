@@ -15,7 +15,7 @@ use ahash::AHashMap;
 pub use node::OnnxNode;
 use prost::Message;
 use prost::bytes::Bytes;
-use stepwell_components::{Result, Tensor, bail, ensure, error};
+use stepwell_components::{Result, Tensor, bail, catch_panic, ensure, error};
 use stepwell_graph::{Graph, ValueId};
 
 /// The versions of the default operator set whose meanings the reader knows.
@@ -109,7 +109,8 @@ impl OnnxReader {
                 OPSETS.end()
             );
         }
-        reader::Reader::new(self, opsets, path).read_model(graph)
+        // A user's rule may panic.
+        catch_panic(|| reader::Reader::new(self, opsets, path).read_model(graph))
     }
 
     fn rule(&self, node: &proto::Node) -> Option<&Translate> {

@@ -85,6 +85,12 @@ impl Window {
             Invalid,
             "{self:?} does not fit a kernel of {taps:?}"
         );
+        let count = taps.iter().copied().fold(1, usize::saturating_mul);
+        ensure!(
+            count <= MAX_ATTRIBUTE,
+            Unsupported,
+            "a kernel of {taps:?} has over {MAX_ATTRIBUTE} taps"
+        );
         let window = |axis: usize| AxisWindow {
             input: input[axis + 2],
             output: 0,

@@ -77,6 +77,18 @@ fn a_size_that_no_machine_has_is_an_error() {
     assert_eq!(run(&mut session, &[&Tensor::vector(&[1i64])]), [Tensor::vector(&[1f32])]);
 }
 
+#[test]
+fn pads_that_would_take_all_memory_to_plan_are_refused() {
+    let mut session = session(function(|builder, x| {
+        let (pads, zero) = (builder.integers(&[0, 1 << 31]), builder.scalar(0f32));
+        builder.apply(ops::Pad(ops::PadMode::Reflect), &[x, pads, zero])
+    }));
+    assert_eq!(
+        try_run(&mut session, &[&noise(&[2], 0)]).unwrap_err().kind(),
+        ErrorKind::Unsupported
+    );
+}
+
 /// A running sum through 40 probes, the middle one of which is `middle`.
 fn probed_sum(middle: Probe, others: &Probe) -> Graph {
     graph([("x", DType::F32), ("sum", DType::F32)], |builder, [x, sum]| {

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use stepwell_components::kernel::{KernelMod, Resize};
-use stepwell_components::{Dims, Layout, Result, elements, with_element};
+use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
     Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, ShapeOf, Tile, rules,
@@ -117,6 +117,9 @@ fn join(resize: &mut Resize<'_>, axis: usize, layout: Layout, first: usize) -> R
     })
 }
 
+/// The most boxes that a padded tensor is made of. Only pads many times the input's size need more.
+const MOST_BOXES: usize = 1 << 16;
+
 /// A run of positions along one axis of a padded tensor, and the input that they show.
 #[derive(Clone, Copy)]
 struct Stretch {
@@ -138,7 +141,7 @@ fn stretches(mode: PadMode, size: usize, (before, after): (i64, i64)) -> Vec<Str
     }
     let (total, last) = (lead + kept + after.max(0) as usize, kept as i64 - 1);
     let (mut to, mut stretches) = (0, Vec::new());
-    while to < total {
+    while to < total && stretches.len() <= MOST_BOXES {
         let at = to as i64 - lead as i64;
         let (from, step, length) = match mode {
             _ if last == 0 => (0, 0, i64::MAX),
@@ -171,6 +174,8 @@ fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
     // One box for each way to pick a stretch on every axis.
     let axes: Vec<_> =
         input.shape.iter().zip(pads).map(|(&size, pads)| stretches(mode, size, pads)).collect();
+    let boxes = axes.iter().map(Vec::len).fold(1, usize::saturating_mul);
+    ensure!(boxes <= MOST_BOXES, Unsupported, "the pads repeat the input over {MOST_BOXES} times");
     let copy = |mut choice: usize| {
         let (mut sizes, mut source, mut target) =
             (Dims::new(), Side(0, Dims::new()), Side(0, to.clone()));
@@ -184,7 +189,7 @@ fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
         }
         BoxCopy::new(&sizes, source, target)
     };
-    let copies: Vec<BoxCopy> = (0..axes.iter().map(Vec::len).product()).map(copy).collect();
+    let copies: Vec<BoxCopy> = (0..boxes).map(copy).collect();
     resize.report(elements(shape) * size / 16);
     resize.launch(move |io| {
         with_size!(size, T => {
