@@ -1,8 +1,9 @@
 //! The process's worker threads.
 //!
-//! The caller of a split works too, and blocks are claimed from a counter, so a worker that is
-//! late or preempted costs only the block that it holds. Workers start on first need, spin for a
-//! bounded time after each job, and then park.
+//! The caller of a split works too, and blocks are claimed from counters, so a worker that is
+//! late or preempted costs only the block that it holds. Each thread starts on its own run of
+//! blocks, whose rows it probably wrote in the kernel before, and then helps with the others.
+//! Workers start on first need, spin for a bounded time after each job, and then park.
 #![expect(unsafe_code, reason = "workers borrow a job from the caller's stack")]
 
 mod mailbox;
@@ -18,6 +19,7 @@ use crossbeam_utils::sync::{Parker, Unparker};
 use stepwell_components::device::Stream;
 
 use self::mailbox::Mailbox;
+use crate::matrix::share;
 
 mod sync {
     pub(super) use std::sync::atomic::{AtomicPtr, Ordering};
@@ -35,6 +37,9 @@ const SPIN: Duration = Duration::from_micros(200);
 /// One bit each in a caller's record of the workers that it has.
 const MOST_WORKERS: usize = u128::BITS as usize;
 
+/// With more threads than this, several start on the same run of blocks.
+const MOST_RUNS: usize = 8;
+
 /// The threads that the process may run at once.
 pub(crate) fn cores() -> usize {
     static CORES: LazyLock<usize> =
@@ -45,16 +50,22 @@ pub(crate) fn cores() -> usize {
 struct Job<'a> {
     work: &'a (dyn Fn(usize, usize) + Sync),
     blocks: usize,
-    next_block: AtomicUsize,
+    /// The blocks are cut into this many runs.
+    runs: usize,
+    /// How many blocks of each run have been claimed.
+    claimed: [CachePadded<AtomicUsize>; MOST_RUNS],
     next_worker: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
     fn work_as(&self, worker: usize) {
-        let claim =
-            || Some(self.next_block.fetch_add(1, Ordering::Relaxed)).filter(|&b| b < self.blocks);
-        let run = || std::iter::from_fn(claim).for_each(|block| (self.work)(block, worker));
+        let drain = |run: usize| {
+            let blocks = share(self.blocks, self.runs, run);
+            let claim = || blocks.clone().nth(self.claimed[run].fetch_add(1, Ordering::Relaxed));
+            std::iter::from_fn(claim).for_each(|block| (self.work)(block, worker));
+        };
+        let run = || (worker..worker + self.runs).for_each(|run| drain(run % self.runs));
         if let Err(payload) = catch_unwind(AssertUnwindSafe(run)) {
             self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
         }
@@ -144,7 +155,7 @@ impl Drop for Offers<'_> {
     }
 }
 
-// SAFETY: the counter hands out each block once. The caller is worker 0, and each of the at most
+// SAFETY: the counters hand out each block once. The caller is worker 0, and each of the at most
 // `threads - 1` others takes its own number. `Offers` waits for them before `split` returns.
 unsafe impl Stream for PooledStream {
     fn threads(&self) -> usize {
@@ -152,8 +163,15 @@ unsafe impl Stream for PooledStream {
     }
 
     fn split(&self, blocks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
-        let (next_block, next_worker) = (AtomicUsize::new(0), AtomicUsize::new(1));
-        let job = Job { work, blocks, next_block, next_worker, panic: Mutex::new(None) };
+        let (runs, next_worker) = (self.threads.min(MOST_RUNS), AtomicUsize::new(1));
+        let job = Job {
+            work,
+            blocks,
+            runs,
+            claimed: Default::default(),
+            next_worker,
+            panic: Mutex::new(None),
+        };
         let mut offers = Offers { job: &job, workers: self.workers, taken: 0 };
         for (index, worker) in self.workers.iter().enumerate() {
             if offers.taken.count_ones() as usize + 1 >= self.threads.min(blocks) {
