@@ -1,4 +1,4 @@
-//! What scheduling costs for each kernel, from 10 to 100,000 of them. The throughput counts kernels.
+//! What scheduling costs, from 10 to 100,000 kernels. The throughput counts kernels.
 
 use std::hint::black_box;
 use std::time::Duration;

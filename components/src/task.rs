@@ -291,8 +291,8 @@ impl<'a> Io<'a> {
     #[inline(always)]
     pub fn input<T: Pod>(&self, index: usize) -> &'a [T] {
         let bytes = self.memory.readable(&self.reads[index]).expect("an input is out of range");
-        // SAFETY: the range is in a live window, `set_operands` has checked that this task does not write
-        // it, and the caller of `Task::run` promises that nothing else does.
+        // SAFETY: the range is in a live window, `set_operands` has checked that this task does
+        // not write it, and the caller of `Task::run` promises that nothing else does.
         bytemuck::cast_slice(unsafe { &*bytes })
     }
 
@@ -320,8 +320,8 @@ impl<'a> Io<'a> {
     #[inline(always)]
     fn exclusive<T: Pod>(&mut self, address: &Address) -> &'a mut [T] {
         let bytes = self.memory.writable(address).expect("an output is out of range");
-        // SAFETY: the range is in a live, writable window and is handed out once. `set_operands` has
-        // checked it against the task's other operands, and the caller of `Task::run` promises
+        // SAFETY: the range is in a live, writable window and is handed out once. `set_operands`
+        // has checked it against the task's other operands, and the caller of `Task::run` promises
         // that nothing else uses it.
         bytemuck::cast_slice_mut(unsafe { &mut *bytes })
     }

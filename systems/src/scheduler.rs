@@ -263,7 +263,8 @@ impl<'a> Bindings<'_, 'a> {
         given.layout = value.layout();
         match (states.by_input[index], &program.tensors[*tensor].home) {
             (Some(state), _) => states.all[state].stage(memory, value)?,
-            // SAFETY: the bytes are borrowed for `'a`, as is the scheduler, whose next use ends the loan.
+            // SAFETY: the bytes are borrowed for `'a`, as is the scheduler, whose next use ends
+            // the loan.
             (None, &Home::Slot(slot)) => unsafe { memory.lend(slot, value.bytes()) },
             (None, _) => return Err(missing()),
         }

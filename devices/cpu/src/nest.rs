@@ -149,6 +149,17 @@ impl Nest {
     }
 }
 
+/// Cuts `rows` by `columns` into tiles of at most `size` elements, each whole rows or part of one.
+/// Gives the top, left, height and width of each.
+#[inline]
+pub(crate) fn tiles(rows: usize, columns: usize, size: usize) -> impl Iterator<Item = [usize; 4]> {
+    let (width, height) = (columns.min(size), (size / columns).max(1));
+    (0..rows).step_by(height).flat_map(move |top| {
+        let tile = move |left| [top, left, height.min(rows - top), width.min(columns - left)];
+        (0..columns).step_by(width).map(tile)
+    })
+}
+
 /// The axes of a rank, in row-major order.
 pub(crate) fn in_order(rank: usize) -> Dims {
     (0..rank).collect()

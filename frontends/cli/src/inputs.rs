@@ -24,7 +24,8 @@ pub(crate) struct InputOptions {
     #[arg(long, value_name = "DIR")]
     inputs: Vec<PathBuf>,
     /// The size of a named dimension, for the seeded inputs that are used when none is given
-    #[arg(long, value_name = "NAME=N", value_parser = dimension, conflicts_with_all = ["input", "inputs"])]
+    #[arg(long, value_name = "NAME=N", value_parser = dimension)]
+    #[arg(conflicts_with_all = ["input", "inputs"])]
     dim: Vec<(String, usize)>,
 }
 

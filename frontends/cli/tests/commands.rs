@@ -75,7 +75,8 @@ fn carried_steps_equal_steps_fed_by_hand() {
     );
     let carried = stepwell(
         &folder,
-        "run model.onnx --inputs test_data_set_0 --steps 2 --carry next_state=state --summary logits",
+        "run model.onnx --inputs test_data_set_0 --steps 2 \
+         --carry next_state=state --summary logits",
     );
     assert!(carried.1.contains("\nlogits: f32 [2, 3]"), "{carried:?}");
     assert_eq!(carried, by_hand);

@@ -27,7 +27,9 @@ macro_rules! elementwise_rules {
 
 /// Declares an enum of operators that are named after their variants.
 macro_rules! operator_enum {
-    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident $(($($field:ty),+))?,)+ }) => {
+    ($(#[$doc:meta])* $name:ident {
+        $($(#[$about:meta])* $variant:ident $(($($field:ty),+))?,)+
+    }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub enum $name {

@@ -49,7 +49,8 @@ fn a_wrong_shape_names_the_node_and_what_was_fused_with_it() {
         builder.apply(ops::Unary::Relu, &[product])
     }));
     let error = try_run(&mut session, &[&noise(&[1, 4], 0)]).unwrap_err();
-    let expected = "node 'MatMul_0' (MatMul, fused with Relu 'Relu_1'): expected matching inner sizes, got shapes [1, 4] and [3, 2]";
+    let expected = "node 'MatMul_0' (MatMul, fused with Relu 'Relu_1'): \
+        expected matching inner sizes, got shapes [1, 4] and [3, 2]";
     assert_eq!((error.node(), &error.to_string()[..]), (Some("MatMul_0"), expected));
     assert_eq!(run(&mut session, &[&noise(&[1, 3], 0)])[0].shape(), [1, 2]);
 }

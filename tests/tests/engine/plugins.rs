@@ -25,7 +25,8 @@ fn stages_fire_in_order_and_planning_only_when_something_changed() {
     });
     let mut session = engine.model(graphs::chain(2).unwrap()).session().unwrap();
     (0..2).for_each(|_| drop(run(&mut session, &[&noise(&[2], 0)])));
-    let expected = "Prepare Infer Resize Allocate Record Launch Route Collect Count Prepare Launch Route Collect Count";
+    let expected = "Prepare Infer Resize Allocate Record Launch Route Collect Count \
+        Prepare Launch Route Collect Count";
     assert_eq!(session.world().unwrap().resource::<Log>().0.join(" "), expected);
 }
 

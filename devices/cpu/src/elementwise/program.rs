@@ -8,6 +8,7 @@ use stepwell_graph::ops::{Chain, Link, Term};
 use super::routines::{self, Patch, Plane, Routine, Routines};
 use crate::InstructionSet;
 use crate::matrix::Matrix;
+use crate::nest::tiles;
 
 /// The floats in a tile. A few tiles and their operands stay in the first-level cache.
 const TILE: usize = 1024;
@@ -109,16 +110,13 @@ impl Program {
         let mut registers = Registers([[MaybeUninit::uninit(); TILE]; REGISTERS]);
         let registers = registers.0.as_mut_ptr();
         let register = |index: usize| registers.wrapping_add(index).cast::<f32>();
-        let width = if self.steps.len() == 1 { columns } else { columns.min(TILE) };
-        let height = if self.steps.len() == 1 { rows } else { TILE / width };
-        for (top, left) in (0..rows)
-            .step_by(height)
-            .flat_map(|top| (0..columns).step_by(width).map(move |left| (top, left)))
-        {
+        // One step has no middle value to keep in cache.
+        let size = if self.steps.len() == 1 { rows * columns } else { TILE };
+        for [top, left, rows, columns] in tiles(rows, columns, size) {
             let corner = first.wrapping_add(top * stride + left);
             let plane = |source| match source {
                 Source::Register(index) => {
-                    Plane { first: register(index), stride: width, repeats: false }
+                    Plane { first: register(index), stride: columns, repeats: false }
                 }
                 Source::Input(index) => match operands[index] {
                     Operand { data: None, .. } => Plane { first: corner, stride, repeats: false },
@@ -128,11 +126,11 @@ impl Program {
                     }
                 },
             };
-            let (rows, columns) = (height.min(rows - top), width.min(columns - left));
+
             for (position, step) in self.steps.iter().enumerate() {
                 let is_last = position + 1 == self.steps.len();
                 let (result, stride) =
-                    if is_last { (corner, stride) } else { (register(step.register), width) };
+                    if is_last { (corner, stride) } else { (register(step.register), columns) };
                 let patch =
                     Patch { rows, columns, result, stride, operands: step.sources.map(plane) };
                 // SAFETY: the tile is inside `result`, and inside each operand by the check above.

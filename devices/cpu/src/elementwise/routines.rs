@@ -135,7 +135,7 @@ fn launch_flat<S: Simd, const SECOND: usize>(
                     },
                 );
                 for_each_vector!(S, length, |at, count| {
-                    // SAFETY: an operand that does not repeat is as long as the result, or is the result.
+                    // SAFETY: an operand that does not repeat has `length` floats.
                     unsafe {
                         let a =
                             if a.1 { splat(simd, *a.0) } else { load(simd, a.0.add(at), count) };
@@ -160,6 +160,8 @@ pub(super) struct Routines {
     pub cycles: usize,
 }
 
+/// The routines of `link`. Each row below gives an operator's cost, its arity, a pattern that
+/// binds its attributes, and its value on vectors.
 pub(super) fn select(link: &Link) -> Routines {
     macro_rules! routine {
         ($cycles:literal, map, $pattern:pat, |$simd:ident, $x:ident| $body:expr) => {
@@ -168,7 +170,8 @@ pub(super) fn select(link: &Link) -> Routines {
         ($cycles:literal, zip, $pattern:pat, |$simd:ident, $a:ident, $b:ident| $body:expr) => {
             routine!(@ $cycles, zip, 1, $pattern, $simd, ($a, $b), ($a, $b), $body)
         };
-        (@ $cycles:literal, $walk:ident, $second:literal, $pattern:pat, $simd:ident, ($($own:pat),+), ($($both:pat),+), $body:expr) => {{
+        (@ $cycles:literal, $walk:ident, $second:literal, $pattern:pat, $simd:ident,
+            ($($own:pat),+), ($($both:pat),+), $body:expr) => {{
             #[allow(irrefutable_let_patterns, reason = "most operators have no attributes")]
             #[inline(always)]
             unsafe fn on_patch<S: Simd>($simd: S, link: &Link, patch: &Patch) {
@@ -185,7 +188,11 @@ pub(super) fn select(link: &Link) -> Routines {
                 // SAFETY: the caller keeps the contract of `Routine`.
                 dispatch!(isa, simd => unsafe { on_patch(simd, link, patch) })
             }
-            Routines { patch, flat: Some(|isa, link, resize| with_token!(isa, simd => flat(simd, link, resize))), cycles: $cycles }
+            Routines {
+                patch,
+                flat: Some(|isa, link, resize| with_token!(isa, simd => flat(simd, link, resize))),
+                cycles: $cycles,
+            }
         }};
     }
     match *link {

@@ -19,7 +19,7 @@ use stepwell_graph::ops::{Binary, Compare, Unary};
 use super::result_order;
 use super::scalar::Number;
 use crate::copy::{copy_rectangle, with_size};
-use crate::nest::{Grid, Nest};
+use crate::nest::{Grid, Nest, tiles};
 
 const TILE: usize = 512;
 
@@ -48,18 +48,18 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
         let divided_by_zero = AtomicBool::new(false);
         io.stream().for_each_run(blocks, io.output::<u8>(), TILE * size, |first_tile, output| {
             let (start, end) = (first_tile * TILE, first_tile * TILE + output.len() / size);
-            let mut tiles = [[0u64; TILE]; 3];
+            let mut scratch = [[0u64; TILE]; 3];
             nest.for_each_patch(start..end, |first, rows, columns| {
-                let grids: SmallVec<[Grid; 3]> = (0..sizes.len()).map(|index| nest.grid(index, first)).collect();
-                let (width, height) = (columns.min(TILE), (TILE / columns).max(1));
-                for (top, left) in (0..rows).step_by(height).flat_map(|top| (0..columns).step_by(width).map(move |left| (top, left))) {
-                    let (height, width) = (height.min(rows - top), width.min(columns - left));
+                let grids: SmallVec<[Grid; 3]> =
+                    (0..sizes.len()).map(|index| nest.grid(index, first)).collect();
+                for [top, left, height, width] in tiles(rows, columns, TILE) {
                     let mut operands: [&[u8]; 3] = [&[]; 3];
-                    for (index, (grid, tile)) in grids.iter().zip(&mut tiles).enumerate() {
-                        let (input, grid) = (inputs[index], grid.at(top, left));
-                        operands[index] = with_size!(sizes[index], T => cast_slice(gather::<T>(cast_slice(input), grid, (height, width), cast_slice_mut(tile))));
+                    for (index, (grid, tile)) in grids.iter().zip(&mut scratch).enumerate() {
+                        let (input, grid) = ((inputs[index], sizes[index]), grid.at(top, left));
+                        operands[index] = gather(input, grid, (height, width), tile);
                     }
-                    if !run(&mut output[(first - start + top * columns + left) * size..][..height * width * size], operands) {
+                    let results = &mut output[(first - start + top * columns + left) * size..];
+                    if !run(&mut results[..height * width * size], operands) {
                         divided_by_zero.store(true, Ordering::Relaxed);
                     }
                 }
@@ -70,18 +70,23 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
     })
 }
 
-/// The elements of a rectangle: in place if they are contiguous, or else copied to `tile`.
-fn gather<'a, T: Pod>(
-    data: &'a [T],
+/// A rectangle of elements of `size` bytes: in place if contiguous, or else copied to `tile`.
+#[inline]
+fn gather<'a>(
+    (data, size): (&'a [u8], usize),
     grid: Grid,
     (rows, columns): (usize, usize),
-    tile: &'a mut [T],
-) -> &'a [T] {
+    tile: &'a mut [u64],
+) -> &'a [u8] {
+    let bytes = rows * columns * size;
     if grid.across == 1 && (rows == 1 || grid.down == columns) {
-        return &data[grid.first..][..rows * columns];
+        return &data[grid.first * size..][..bytes];
     }
-    copy_rectangle((data, grid), (tile, Grid::dense(columns)), rows, columns);
-    &tile[..rows * columns]
+    with_size!(size, T => {
+        let target = (cast_slice_mut(tile), Grid::dense(columns));
+        copy_rectangle::<T>((cast_slice(data), grid), target, rows, columns);
+    });
+    &cast_slice(tile)[..bytes]
 }
 
 fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> KernelMod {
@@ -130,13 +135,14 @@ pub(super) fn compare(op: Compare, dtype: DType) -> KernelMod {
 }
 
 pub(super) fn select(dtype: DType) -> KernelMod {
-    with_size!(dtype.size(), T => kernel(Arc::new(|output: &mut [u8], [flags, a, b]: [&[u8]; 3]| {
-        let choices = cast_slice::<u8, T>(a).iter().zip(cast_slice::<u8, T>(b));
-        for ((result, &flag), (&a, &b)) in cast_slice_mut(output).iter_mut().zip(flags).zip(choices) {
+    fn choose<T: Pod>(output: &mut [u8], [flags, a, b]: [&[u8]; 3]) -> bool {
+        let choices = flags.iter().zip(cast_slice::<u8, T>(a).iter().zip(cast_slice::<u8, T>(b)));
+        for (result, (&flag, (&a, &b))) in cast_slice_mut(output).iter_mut().zip(choices) {
             *result = if flag != 0 { a } else { b };
         }
         true
-    })))
+    }
+    with_size!(dtype.size(), T => kernel(Arc::new(choose::<T>)))
 }
 
 /// A cast that has a loop in the processor's own instructions.

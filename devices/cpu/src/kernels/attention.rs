@@ -150,7 +150,8 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
         resize.set_layout(0, Layout::packed(shape, &[0, 2, 1, 3]));
     }
     resize.launch(move |io| {
-        let (output, workspace) = (Matrix::new(io.output(), count / heads * queries, heads * width), io.workspace());
+        let (output, workspace) =
+            (Matrix::new(io.output(), count / heads * queries, heads * width), io.workspace());
         let inputs = [0, 1, 3].map(|index| io.input::<f32>(index));
         let mask = mask.as_ref().map(|mask| (mask, io.input::<f32>(5)));
         io.stream().for_each_block(blocks, workspace, |block, scratch| {
@@ -163,13 +164,11 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
                 };
                 let (top, left) = (index / heads * queries, index % heads * width);
                 // SAFETY: each head is in one block, and has a rectangle of its own.
-                let mut result = unsafe { output.shared_part(top..top + queries, left..left + width) };
+                let mut result =
+                    unsafe { output.shared_part(top..top + queries, left..left + width) };
                 match &packed {
                     Some(packed) => packed.attend(isa, &sizes, head, scratch, &mut result),
-                    None => {
-                        let (sizes, scores) = (&sizes, &mut scratch[..keys]);
-                        dispatch!(isa, simd => attend_in_place(simd, sizes, head, scores, &mut result));
-                    }
+                    None => attend_in_place(isa, &sizes, head, &mut scratch[..keys], &mut result),
                 }
             }
         });
@@ -236,20 +235,19 @@ fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &
     }
 }
 
-#[inline(always)]
-fn attend_in_place<S: Simd>(
-    simd: S,
+fn attend_in_place(
+    isa: InstructionSet,
     sizes: &Sizes,
     head: &Head<'_>,
     scores: &mut [f32],
     result: &mut Matrix<'_>,
 ) {
-    for row in 0..sizes.queries {
+    dispatch!(isa, simd => for row in 0..sizes.queries {
         if !scores.is_empty() {
             let query = &head.query[row * sizes.query_stride..][..sizes.depth];
             unpacked::by_columns(simd, query, (head.key, sizes.key_stride), scores);
             weigh(simd, sizes, head, row, scores);
         }
         unpacked::by_rows(simd, scores, (head.value, sizes.value_stride), result.row(row));
-    }
+    });
 }

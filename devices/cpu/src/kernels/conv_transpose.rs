@@ -83,9 +83,10 @@ impl Head for TransposedHead {
                     Matrix::new(workspace, rows, columns),
                     (&Tail::default(), (0, 0)),
                 );
-                let (parts, output) =
-                    (&workspace[..rows * columns], &mut output[group * channels / groups..]);
-                dispatch!(isa, simd => scatter(simd, &geometry, first, (parts, channels / groups), (output, channels)));
+                let parts = (&workspace[..rows * columns], channels / groups);
+                let (target, geometry) =
+                    ((&mut output[group * channels / groups..], channels), &geometry);
+                dispatch!(isa, simd => scatter(simd, geometry, first, parts, target));
             }
             let rows = output.len() / channels;
             tail.apply(0, 0, &mut Matrix::new(output, rows, channels));

@@ -142,7 +142,7 @@ impl Filter<'_> {
                     weights[taps.start * width..(taps.end - 1) * width + VECTORS * lanes].as_ptr();
                 for _ in taps {
                     for (vector, sums) in sums.iter_mut().enumerate() {
-                        // SAFETY: the two slices reach to the last vector of the last tap and pixel.
+                        // SAFETY: the two slices reach to the last tap's last vector.
                         unsafe {
                             let weight = load(simd, weights.add(vector * lanes), lanes);
                             for (pixel, sum) in sums.iter_mut().enumerate() {

@@ -44,7 +44,10 @@ pub(super) fn softmax_kernel(
                 dispatch!(isa, simd => {
                     for (index, lane) in (first..).zip(output.chunks_exact_mut(length)) {
                         let input = input.map(|input| &input[index * length..][..length]);
-                        if op.log { log_softmax(simd, input, lane) } else { _ = softmax(simd, input, lane) }
+                        match op.log {
+                            true => log_softmax(simd, input, lane),
+                            false => _ = softmax(simd, input, lane),
+                        }
                     }
                 });
             });
@@ -67,7 +70,7 @@ fn peak<S: Simd>(simd: S, lane: &[f32]) -> f32 {
     )
 }
 
-/// Fills `lane` from `input`, or from itself. Returns false if the result is NaN, which it then is everywhere.
+/// Fills `lane` from `input`, or from itself. Returns false if the result is all NaN.
 #[inline(always)]
 pub(super) fn softmax<S: Simd>(simd: S, input: Option<&[f32]>, lane: &mut [f32]) -> bool {
     let (peak, mut sum) = (peak(simd, input.unwrap_or(lane)), splat(simd, 0.0));
@@ -120,12 +123,12 @@ impl Head for NormalizeHead {
         let run = move |Launch { io, output, tail, .. }: Launch<'_>| {
             let input = io.input::<f32>(0);
             io.stream().for_each_run(blocks, output, length, |first, output| {
-                for (row, output) in (first..).step_by(batch).zip(output.chunks_mut(batch * length)) {
-                    let (input, rows, lanes) = (&input[row * length..], output.len() / length, &mut *output);
-                    dispatch!(isa, simd => {
-                        for (input, output) in input.chunks_exact(length).zip(lanes.chunks_exact_mut(length)) {
-                            normalize(simd, op, input, output);
-                        }
+                for (row, output) in (first..).step_by(batch).zip(output.chunks_mut(batch * length))
+                {
+                    let (rows, lanes) = (output.len() / length, output.chunks_exact_mut(length));
+                    let lanes = input[row * length..].chunks_exact(length).zip(lanes);
+                    dispatch!(isa, simd => for (input, output) in lanes {
+                        normalize(simd, op, input, output);
                     });
                     tail.apply(row, 0, &mut Matrix::new(output, rows, length));
                 }

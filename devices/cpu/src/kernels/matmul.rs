@@ -175,13 +175,17 @@ fn few_rows(
     Box::new(move |Launch { io, output, tail, .. }| {
         io.stream().for_each_run(blocks, output, GRAIN, |grain, mut output| {
             let (mut row, mut column) = (grain * GRAIN / columns, grain * GRAIN % columns);
-            while let Some(part) = output.split_off_mut(..output.len().min(columns - column)).filter(|part| !part.is_empty()) {
-                let factors = &io.input::<f32>(0)[items.offset(0, row / rows) + row % rows * row_stride..][..depth];
-                let (matrix, result) = (&io.input::<f32>(1)[items.offset(1, row / rows) + column * across..], &mut *part);
-                match down {
-                    1 => dispatch!(isa, simd => unpacked::by_columns(simd, factors, (matrix, across), result)),
-                    _ => dispatch!(isa, simd => unpacked::by_rows(simd, factors, (matrix, down), result)),
-                }
+            while !output.is_empty() {
+                let part =
+                    output.split_off_mut(..output.len().min(columns - column)).expect("it fits");
+                let factors = &io.input::<f32>(0)
+                    [items.offset(0, row / rows) + row % rows * row_stride..][..depth];
+                let matrix = &io.input::<f32>(1)[items.offset(1, row / rows) + column * across..];
+                let result = &mut *part;
+                dispatch!(isa, simd => match down {
+                    1 => unpacked::by_columns(simd, factors, (matrix, across), result),
+                    _ => unpacked::by_rows(simd, factors, (matrix, down), result),
+                });
                 let width = part.len();
                 tail.apply(row, column, &mut Matrix::new(part, 1, width));
                 (row, column) = (row + 1, 0);

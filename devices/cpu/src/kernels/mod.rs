@@ -24,6 +24,16 @@ use stepwell_graph::{Backend, KernelRequest};
 use crate::InstructionSet;
 use crate::head::{self, Head};
 
+/// The kernel that resizes with `$plan::<T>(resize, $op)`, where `T` is the type of input 0.
+macro_rules! typed_kernel {
+    ($request:expr, $op:expr, $plan:ident) => {
+        stepwell_components::with_element!($request.dtypes[0], T => {
+            KernelMod::from_fn(move |resize| $plan::<T>(resize, $op))
+        })
+    };
+}
+use typed_kernel;
+
 pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     view::register(backend);
     movement::register(backend);

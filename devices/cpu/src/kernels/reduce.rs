@@ -1,10 +1,13 @@
 //! Reductions, arg-extremes and running sums.
 
+use std::ops::{Add, Mul};
+
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{DType, Dims, Layout, Result, elements, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{ArgExtreme, Binary, CumSum, Reduce, Reduction, rules};
 
+use super::typed_kernel;
 use crate::InstructionSet;
 use crate::elementwise::scalar::Number;
 use crate::simd::{
@@ -15,27 +18,22 @@ pub(super) fn register(backend: &mut Backend, isa: InstructionSet) {
     backend
         .add_kernel(move |&op: &Reduce, request| {
             Ok(match request.dtypes[0] {
-                DType::Bool => KernelMod::from_fn(move |resize| {
-                    reduce(resize, op, move |span, input, output| {
-                        reduce_numbers::<u8>(op.reduction, span, input, output);
-                        // The minimum of no bytes is 255, which is not a boolean.
-                        output.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
-                    })
+                DType::Bool => reduce_kernel(op, reduce_flags),
+                DType::F32 => reduce_kernel(op, move |how, span, input, output| {
+                    reduce_floats(isa, how, span, input, output)
                 }),
-                DType::F32 => KernelMod::from_fn(move |resize| {
-                    reduce(resize, op, move |span, input, output| reduce_floats(isa, op.reduction, span, input, output))
-                }),
-                dtype => with_element!(dtype, T => KernelMod::from_fn(move |resize| {
-                    reduce(resize, op, move |span, input, output| reduce_numbers::<T>(op.reduction, span, input, output))
-                })),
+                dtype => with_element!(dtype, T => reduce_kernel(op, reduce_numbers::<T>)),
             })
         })
-        .add_kernel(|&op: &ArgExtreme, request| {
-            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| arg_extreme::<T>(resize, op))))
-        })
-        .add_kernel(|&op: &CumSum, request| {
-            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| running_sum::<T>(resize, op))))
-        });
+        .add_kernel(|&op: &ArgExtreme, request| Ok(typed_kernel!(request, op, arg_extreme)))
+        .add_kernel(|&op: &CumSum, request| Ok(typed_kernel!(request, op, running_sum)));
+}
+
+fn reduce_kernel<T: Number>(
+    op: Reduce,
+    run: impl Fn(Reduction, Span, &[T], &mut [T]) + Copy + Send + Sync + 'static,
+) -> KernelMod {
+    KernelMod::from_fn(move |resize| reduce(resize, op, run))
 }
 
 /// A tensor as slabs of `length` rows of `inner` elements. Each slab reduces to one row.
@@ -60,7 +58,7 @@ impl Span {
 fn reduce<T: Number>(
     resize: &mut Resize<'_>,
     op: Reduce,
-    run: impl Fn(Span, &[T], &mut [T]) + Send + Sync + 'static,
+    run: impl Fn(Reduction, Span, &[T], &mut [T]) + Send + Sync + 'static,
 ) -> Result {
     let (input, axes) = (resize.input(0), op.resolve(resize.inputs())?);
     let shape = input.shape;
@@ -89,7 +87,7 @@ fn reduce<T: Number>(
     resize.launch(move |io| {
         let input = io.input::<T>(0);
         io.stream().for_each_run(blocks, io.output(), span.inner, |first, output| {
-            run(span, &input[first * span.length * span.inner..], output);
+            run(op.reduction, span, &input[first * span.length * span.inner..], output);
         });
         Ok(())
     })
@@ -121,6 +119,12 @@ fn reduce_numbers<T: Number>(reduction: Reduction, span: Span, input: &[T], outp
     }
 }
 
+fn reduce_flags(reduction: Reduction, span: Span, input: &[u8], output: &mut [u8]) {
+    reduce_numbers(reduction, span, input, output);
+    // The minimum of no bytes is 255, which is not a boolean.
+    output.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
+}
+
 fn reduce_floats(
     isa: InstructionSet,
     reduction: Reduction,
@@ -137,43 +141,24 @@ fn reduce_floats(
         output: &mut [f32],
     ) {
         let (identity, op) = monoid::<f32>(reduction);
+        macro_rules! fold {
+            ($combine:expr) => {
+                fold(
+                    simd,
+                    span,
+                    input,
+                    output,
+                    identity,
+                    #[inline(always)]
+                    |a, b| $combine(a, b),
+                )
+            };
+        }
         match op {
-            Binary::Add => fold(
-                simd,
-                span,
-                input,
-                output,
-                identity,
-                #[inline(always)]
-                |a, b| a + b,
-            ),
-            Binary::Mul => fold(
-                simd,
-                span,
-                input,
-                output,
-                identity,
-                #[inline(always)]
-                |a, b| a * b,
-            ),
-            Binary::Max => fold(
-                simd,
-                span,
-                input,
-                output,
-                identity,
-                #[inline(always)]
-                |a, b| math::max::<S>(a, b),
-            ),
-            _ => fold(
-                simd,
-                span,
-                input,
-                output,
-                identity,
-                #[inline(always)]
-                |a, b| math::min::<S>(a, b),
-            ),
+            Binary::Add => fold!(Add::add),
+            Binary::Mul => fold!(Mul::mul),
+            Binary::Max => fold!(math::max::<S>),
+            _ => fold!(math::min::<S>),
         }
         if reduction == Reduction::Mean {
             output.iter_mut().for_each(|sum| *sum /= span.length as f32);

@@ -7,6 +7,7 @@ use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{CountNonZero, NonMaxSuppression, NonZero, Unique, rules};
 
+use super::typed_kernel;
 use crate::elementwise::scalar::Number;
 
 pub(super) fn register(backend: &mut Backend) {
@@ -17,9 +18,7 @@ pub(super) fn register(backend: &mut Backend) {
         .add_kernel(|_: &NonZero, request| {
             Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(non_zero::<T>)))
         })
-        .add_kernel(|&op: &Unique, request| {
-            Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(move |resize| unique::<T>(resize, op))))
-        })
+        .add_kernel(|&op: &Unique, request| Ok(typed_kernel!(request, op, unique)))
         .add_kernel(|&op: &NonMaxSuppression, _| {
             Ok(KernelMod::from_fn(move |resize| suppress(resize, op)))
         });

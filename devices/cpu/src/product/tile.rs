@@ -33,7 +33,8 @@ pub(super) struct Strip<'a> {
     pub upcoming: &'a [f32],
 }
 
-/// Computes `strip`, whose panel has `DEPTHS` depths a float, into `result`. Panics if an operand is too short.
+/// Computes `strip`, whose panel has `DEPTHS` depths a float, into `result`. Panics if an operand
+/// is too short.
 #[inline(always)]
 pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
     simd: S,
@@ -57,7 +58,7 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
     let tiles = strip.rows.len().div_ceil(TILE_ROWS);
     // Each step of each tile fetches its share of what comes next.
     let pace = strip.upcoming.len().div_ceil((tiles * depth).max(1));
-    let mut upcoming = (strip.upcoming.as_ptr(), pace);
+    let mut ahead = (strip.upcoming.as_ptr(), pace);
     let (each, extra) = (strip.rows.len() / tiles, strip.rows.len() % tiles);
     let mut top = 0;
     for index in 0..tiles {
@@ -68,7 +69,9 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
             ($vectors:literal: $($height:literal)+) => {
                 match height {
                     // SAFETY: the asserts above cover every row, run and column of the strip.
-                    $($height => unsafe { tile::<S, $height, $vectors, DEPTHS>(simd, strip, rows, result, &mut upcoming) },)+
+                    $($height => unsafe {
+                        tile::<S, $height, $vectors, DEPTHS>(simd, strip, rows, result, &mut ahead)
+                    },)+
                     _ => unreachable!(),
                 }
             };

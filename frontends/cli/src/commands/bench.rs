@@ -65,12 +65,14 @@ pub(crate) fn bench(arguments: &Arguments, out: &mut impl Write) -> Result {
         let [load, first, least, median, p99] =
             [load, first, times[0], median, p99].map(|time| time.as_nanos() as u64);
         let report = serde_json::json!({
-            "load_ns": load, "first_ns": first, "min_ns": least, "median_ns": median, "p99_ns": p99, "steps": steps,
+            "load_ns": load, "first_ns": first, "steps": steps,
+            "min_ns": least, "median_ns": median, "p99_ns": p99,
         });
         return Ok(writeln!(out, "{report}")?);
     }
     Ok(writeln!(
         out,
-        "median {median:.3?}, p99 {p99:.3?} over {steps} steps; load {load:.1?}, first step {first:.1?}"
+        "median {median:.3?}, p99 {p99:.3?} over {steps} steps; \
+         load {load:.1?}, first step {first:.1?}"
     )?)
 }

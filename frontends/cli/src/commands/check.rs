@@ -83,7 +83,8 @@ impl Tolerances {
             (wrong.len(), values.len(), expected_values[first], values[first]);
         bail!(
             Invalid,
-            "{count} of {total} elements differ, by up to {largest:.2e}; at {first}, expected {wanted}, got {value}"
+            "{count} of {total} elements differ, by up to {largest:.2e}; \
+             at {first}, expected {wanted}, got {value}"
         )
     }
 }
