@@ -96,7 +96,8 @@ impl Filter {
     ) -> Result<Option<Plan>> {
         let (input, blocks) = (resize.input(0).shape, along.output.div_ceil(M * along.dilation));
         let (channels, filters, tiles) = (input[1], shape[1], blocks * along.dilation);
-        if tiles * across.output < LEAST_TILES || 5 * N * tiles > 4 * along.taps * along.output {
+        let saves_a_fifth = 5 * N * tiles <= 4 * along.taps * along.output;
+        if tiles * across.output < LEAST_TILES || !saves_a_fifth {
             return Ok(None);
         }
         resize.require(0, Layout::packed(input, &channels_last(input.len())));
@@ -105,14 +106,8 @@ impl Filter {
             Packing::new(self.isa, depth, Axis::strided(filters, depth.length)).repeated(N);
         let weights = self.mapped(&packing, N, along.taps)?;
 
-        let wanted = (BAND_FLOATS / (N * (channels + filters)))
-            .max(if packing.length() > RESIDENT_FLOATS { 192 } else { 48 });
-        let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
-        let least_lines = if across.taps > 1 { 8 } else { 1 };
-        let band_blocks =
-            evenly(blocks, wanted.max(16 * least_lines) / least_lines / along.dilation);
-        let band_lines =
-            evenly(across.output, (wanted / (band_blocks * along.dilation)).max(least_lines));
+        let (band_lines, band_blocks) =
+            band_size(N * (channels + filters), packing.length(), (across, along), blocks);
         // The padding keeps the rows of a product in different cache sets.
         let strides =
             [channels, filters].map(|width| (N * width).next_multiple_of(MAX_LANES) + MAX_LANES);
@@ -204,4 +199,21 @@ impl Filter {
         let mapped = self.store.get_or_prepare(&self.weights, ("winograd", packing), prepare)?;
         Ok(Arc::clone(self.mapped.get_or_init(|| mapped)))
     }
+}
+
+/// The lines and the blocks of a band, for tiles of `tile_floats` and lines of `blocks`.
+fn band_size(
+    tile_floats: usize,
+    weight_floats: usize,
+    (across, along): (AxisWindow, AxisWindow),
+    blocks: usize,
+) -> (usize, usize) {
+    let least_tiles = if weight_floats > RESIDENT_FLOATS { 192 } else { 48 };
+    let tiles = (BAND_FLOATS / tile_floats).max(least_tiles);
+    // Bands share input lines, and each maps them again, so a short one repeats much of its work.
+    let least_lines = if across.taps > 1 { 8 } else { 1 };
+    let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
+    let band_blocks = evenly(blocks, (tiles / least_lines).max(16) / along.dilation);
+    let most_lines = (tiles / (band_blocks * along.dilation)).max(least_lines);
+    (evenly(across.output, most_lines), band_blocks)
 }
