@@ -51,8 +51,8 @@ pub(crate) struct Arena {
     placed_events: usize,
     /// For each size, the block that was freed last.
     free: AHashMap<usize, BlockId>,
-    /// The bytes that are live now, without padding and with it.
-    live: (usize, usize),
+    live: usize,
+    live_padded: usize,
     peak_padded: usize,
     pub size: usize,
     pub peak_live: usize,
@@ -64,7 +64,7 @@ impl Arena {
         self.events.clear();
         self.free.clear();
         (self.placed_events, self.size) = (0, 0);
-        (self.live, self.peak_live, self.peak_padded) = Default::default();
+        (self.live, self.live_padded, self.peak_live, self.peak_padded) = (0, 0, 0, 0);
     }
 
     /// A block with one holder that is somewhere else.
@@ -99,10 +99,8 @@ impl Arena {
             let last_free = self.free.entry(block.padded()).or_insert(NONE);
             if let Event::Release(_) = event {
                 self.blocks[id as usize].next_free = std::mem::replace(last_free, id);
-                self.live = (
-                    self.live.0.saturating_sub(block.bytes),
-                    self.live.1.saturating_sub(block.padded()),
-                );
+                self.live = self.live.saturating_sub(block.bytes);
+                self.live_padded = self.live_padded.saturating_sub(block.padded());
                 continue;
             }
             self.blocks[id as usize].offset = match self.blocks.get(*last_free as usize) {
@@ -114,12 +112,10 @@ impl Arena {
             };
             self.size =
                 self.size.max(self.blocks[id as usize].offset.saturating_add(block.padded()));
-            self.live = (
-                self.live.0.saturating_add(block.bytes),
-                self.live.1.saturating_add(block.padded()),
-            );
-            (self.peak_live, self.peak_padded) =
-                (self.peak_live.max(self.live.0), self.peak_padded.max(self.live.1));
+            self.live = self.live.saturating_add(block.bytes);
+            self.live_padded = self.live_padded.saturating_add(block.padded());
+            self.peak_live = self.peak_live.max(self.live);
+            self.peak_padded = self.peak_padded.max(self.live_padded);
         }
         self.placed_events = self.events.len();
     }

@@ -52,6 +52,8 @@ pub(crate) struct Tail<'a> {
 }
 
 impl Tail<'_> {
+    /// The floats that a convolution computes before the tail takes them.
+    pub(crate) const BATCH_FLOATS: usize = 4096;
     /// Finishes the part of the result that starts at `row` and `column`.
     #[inline]
     pub(crate) fn apply(&self, row: usize, column: usize, part: &mut Matrix<'_>) {

@@ -1,6 +1,6 @@
 //! The kernel of elementwise `f32` operators and chains of them.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 use stepwell_components::device::Stream;
@@ -35,6 +35,8 @@ pub(super) fn kernel(isa: InstructionSet, chain: &Chain) -> KernelMod {
 /// The kernel of one operator, whose `link` reads the inputs in order.
 pub(super) fn single_kernel(isa: InstructionSet, link: Link) -> KernelMod {
     let flat = routines::select(&link).flat;
+    // Tiny kernels never need it, and should not pay for it at load.
+    let program = LazyLock::new(move || Arc::new(Program::new(isa, &Chain(vec![link]))));
     KernelMod::from_fn(move |resize| {
         let count = elements(resize.output(0).shape);
         let is_flat = |input: &TensorInfo<'_>| {
@@ -42,7 +44,7 @@ pub(super) fn single_kernel(isa: InstructionSet, link: Link) -> KernelMod {
         };
         let Some(flat) = flat.filter(|_| count <= TINY && resize.inputs().iter().all(is_flat))
         else {
-            return launch_strided(resize, Arc::new(Program::new(isa, &Chain(vec![link]))));
+            return launch_strided(resize, Arc::clone(&program));
         };
         // The planner takes an input over only if it is as large as the output.
         (0..resize.inputs().len()).for_each(|input| resize.may_overwrite(input));

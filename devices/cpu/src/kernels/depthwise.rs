@@ -9,7 +9,7 @@ use stepwell_graph::ops::{Pool, Pooling};
 
 use super::window::{Geometry, Placed, require_channels_last};
 use crate::InstructionSet;
-use crate::head::{Launch, Plan, require_f32};
+use crate::head::{Launch, Plan, Tail, require_f32};
 use crate::matrix::Matrix;
 use crate::nest::channels_last;
 use crate::product::{Packing, Weights};
@@ -17,9 +17,6 @@ use crate::simd::{
     Floats, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, math, panel_vectors, read,
     splat, write,
 };
-
-/// The floats that are computed before the tail takes them.
-const BATCH_FLOATS: usize = 4096;
 
 fn split(resize: &mut Resize<'_>, shape: &[usize], geometry: &Geometry) -> usize {
     require_channels_last(resize);
@@ -38,7 +35,7 @@ pub(super) fn plan(
 ) -> Plan {
     let (blocks, channels, workspace) =
         (split(resize, shape, &geometry), shape[1], weights.workspace(&packing));
-    let batch = BATCH_FLOATS.div_ceil(channels);
+    let batch = Tail::BATCH_FLOATS.div_ceil(channels);
     let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
         let weights = weights.get(&packing, io.input(1), &mut &mut *workspace);
         let filter =

@@ -1,5 +1,6 @@
 //! The right operand of a product, rearranged into panels that the inner loop reads in order.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use stepwell_components::{Buffer, DType, Result, byte_size};
@@ -123,55 +124,49 @@ impl Packing {
     }
 
     pub(crate) fn pack(&self, source: &[f32], mut target: &mut [f32]) {
-        let (mut offsets, mut second) = ([0; MAX_PANEL], [0.0; MAX_PANEL]);
-        for matrix in 0..self.matrices.0 {
+        for first in (0..self.matrices.0).map(|matrix| matrix * self.matrices.1) {
             for left in (0..self.columns.length).step_by(self.width) {
                 let (count, width) =
                     (self.width.min(self.columns.length - left), self.padded_width(left));
-                let offsets = &mut offsets[..count];
-                (left..)
-                    .zip(&mut *offsets)
-                    .for_each(|(column, offset)| *offset = self.columns.offset(column));
-                let contiguous = offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
-                let gather = |depth: usize, row: &mut [f32]| {
-                    let source = &source[matrix * self.matrices.1 + self.depth.offset(depth)..];
-                    if contiguous {
-                        row[..count].copy_from_slice(&source[offsets[0]..][..count]);
-                    } else {
-                        row.iter_mut()
-                            .zip(&*offsets)
-                            .for_each(|(to, &offset)| *to = source[offset]);
-                    }
-                };
                 let panel = target
                     .split_off_mut(..self.floats(self.depth.length, width))
                     .expect("the target is too short");
-                if let (false, Some(down), Some(across)) =
-                    (self.is_paired, self.depth.stride(), self.columns.stride())
-                {
-                    let from = Grid { first: matrix * self.matrices.1, down, across }.at(0, left);
-                    copy_rectangle(
-                        (source, from),
-                        (panel, Grid::dense(width)),
-                        self.depth.length,
-                        count,
-                    );
-                    panel
-                        .chunks_exact_mut(width)
-                        .filter(|_| count < width)
-                        .for_each(|row| row[count..].fill(0.0));
-                    continue;
-                }
-                for (index, row) in panel.chunks_exact_mut(width).enumerate() {
-                    gather(index << usize::from(self.is_paired), row);
-                    if self.is_paired {
-                        gather(2 * index + 1, &mut second);
-                        let join = |(low, high): (&mut f32, &f32)| {
-                            *low = f32::from_bits(low.to_bits() >> 16 | high.to_bits())
-                        };
-                        row.iter_mut().zip(&second).for_each(join);
+                match (self.depth.stride(), self.columns.stride()) {
+                    (Some(down), Some(across)) if !self.is_paired => {
+                        let from = Grid { first, down, across }.at(0, left);
+                        let to = (&mut *panel, Grid::dense(width));
+                        copy_rectangle((source, from), to, self.depth.length, count);
                     }
-                    row[count..].fill(0.0);
+                    _ => self.gather((source, first), left..left + count, panel),
+                }
+                if count < width {
+                    panel.chunks_exact_mut(width).for_each(|row| row[count..].fill(0.0));
+                }
+            }
+        }
+    }
+
+    /// Fills `panel`, but for its padding, from `columns` of the matrix that starts at `first`.
+    fn gather(&self, (source, first): (&[f32], usize), columns: Range<usize>, panel: &mut [f32]) {
+        let (count, width) = (columns.len(), self.padded_width(columns.start));
+        let (mut offsets, mut second) = ([0; MAX_PANEL], [0.0; MAX_PANEL]);
+        let offsets = &mut offsets[..count];
+        columns.zip(&mut *offsets).for_each(|(column, to)| *to = self.columns.offset(column));
+        let contiguous = offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
+        let read = |depth: usize, row: &mut [f32]| {
+            let source = &source[first + self.depth.offset(depth)..];
+            if contiguous {
+                row[..count].copy_from_slice(&source[offsets[0]..][..count]);
+            } else {
+                row.iter_mut().zip(&*offsets).for_each(|(to, &offset)| *to = source[offset]);
+            }
+        };
+        for (index, row) in panel.chunks_exact_mut(width).enumerate() {
+            read(index << usize::from(self.is_paired), row);
+            if self.is_paired {
+                read(2 * index + 1, &mut second);
+                for (low, high) in row.iter_mut().zip(&second) {
+                    *low = f32::from_bits(low.to_bits() >> 16 | high.to_bits());
                 }
             }
         }

@@ -17,9 +17,6 @@ use crate::matrix::{Matrix, share};
 use crate::product::{Product, Start};
 use crate::simd::{Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store, write};
 
-/// The floats that are finished before the tail takes them.
-const BATCH_FLOATS: usize = 4096;
-
 pub(super) struct Operands<'a> {
     pub input: &'a [f32],
     pub weights: &'a [f32],
@@ -112,7 +109,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
             );
         }
 
-        let batch = BATCH_FLOATS.div_ceil(M * self.along.dilation * self.filters);
+        let batch = Tail::BATCH_FLOATS.div_ceil(M * self.along.dilation * self.filters);
         let (after, batches) = (&*after, band.blocks.len().div_ceil(batch));
         stream.for_each_block::<()>(self.inner, &mut [], |part, _| {
             for index in share(band.lines.len() * batches, self.inner, part) {
