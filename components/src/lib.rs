@@ -14,6 +14,7 @@ pub mod kernel;
 mod layout;
 pub mod memory;
 pub mod op;
+pub mod port;
 pub mod program;
 pub mod task;
 mod tensor;

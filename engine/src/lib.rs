@@ -37,7 +37,7 @@ pub use runtimes::RuntimeManager;
 pub use session::{Outputs, Session, SessionOptions};
 pub use steps::Inputs;
 pub use stepwell_components::device::Device;
-pub use stepwell_components::program::{Dim, Port};
+pub use stepwell_components::port::{Dim, Port};
 pub use stepwell_components::{DType, Element, Error, ErrorKind, Result};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;

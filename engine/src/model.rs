@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ahash::AHashMap;
 use stepwell_components::device::{Device, DeviceRuntime, GraphId};
 use stepwell_components::entities::Name;
-use stepwell_components::program::{Carry, Port, Program};
+use stepwell_components::port::Port;
+use stepwell_components::program::{Carry, Program};
 use stepwell_components::{Result, catch_panic, error};
 use stepwell_graph::{Graph, Target, lower, rewrite};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use stepwell_components::entities::{Name, Origin};
 use stepwell_components::op::Op;
-use stepwell_components::program::{Dim, Port};
+use stepwell_components::port::{Dim, Port};
 use stepwell_components::{DType, Element, Result, Tensor, ensure, error};
 
 use crate::ops::{Gate, LoopEntrance, LoopExit, Merge};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use stepwell_components::entities::{Name, Origin};
 use stepwell_components::op::{Effect, Op, Reads};
-use stepwell_components::program::Port;
+use stepwell_components::port::Port;
 use stepwell_components::{DType, Result, Tensor, error};
 
 use crate::ops::LoopExit;

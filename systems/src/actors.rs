@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use bevy_ecs::prelude::*;
 use stepwell_components::memory::{Address, Slot};
-use stepwell_components::program::{Import, LoopDef, Port};
+use stepwell_components::port::Port;
+use stepwell_components::program::{Import, LoopDef};
 use stepwell_components::{DType, Dims};
 
 use crate::pipeline::Timing;

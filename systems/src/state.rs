@@ -5,7 +5,8 @@
 //! state as it was.
 
 use stepwell_components::memory::{Address, Memory, Slot};
-use stepwell_components::program::{Carry, CarryMode, Dim, Port, Program, TensorId};
+use stepwell_components::port::{Dim, Port};
+use stepwell_components::program::{Carry, CarryMode, Program, TensorId};
 use stepwell_components::{Buffer, Dims, Layout, Result, TensorView, byte_size, ensure};
 
 use crate::actors::Slotted;

@@ -6,7 +6,7 @@
 use prost::Message;
 use prost::bytes::Bytes;
 use stepwell_components::DType;
-use stepwell_components::program::Dim;
+use stepwell_components::port::Dim;
 
 use super::tensor::type_code;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ahash::{AHashMap, AHashSet};
 use stepwell_components::entities::Origin;
-use stepwell_components::program::Port;
+use stepwell_components::port::Port;
 use stepwell_components::{Result, Tensor, ensure, error};
 use stepwell_graph::ops::Identity;
 use stepwell_graph::{Graph, GraphBuilder, ValueId};

@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use bytemuck::{Pod, cast_slice};
-use stepwell_components::program::Dim;
+use stepwell_components::port::Dim;
 use stepwell_components::{DType, Error, Result, Tensor, byte_size, ensure, error};
 use stepwell_graph::ops::rules::sizes;
 

@@ -3,7 +3,7 @@
 use stepwell_components::elements;
 use stepwell_components::entities::Rate;
 use stepwell_components::op::{Effect, Reads};
-use stepwell_components::program::{Dim, Port};
+use stepwell_components::port::{Dim, Port};
 
 use crate::ops::{Append, Export, is_loop};
 use crate::{Graph, Node, ValueId};

@@ -2,7 +2,7 @@
 
 use bevy_ecs::prelude::*;
 use stepwell_components::memory::Address;
-use stepwell_components::program::{Dim, Port};
+use stepwell_components::port::{Dim, Port};
 use stepwell_components::{Result, bail};
 
 use super::route::Router;

@@ -1,6 +1,6 @@
 //! `If`, `Loop` and `Scan`.
 
-use stepwell_components::program::Dim;
+use stepwell_components::port::Dim;
 use stepwell_components::{Result, ensure};
 use stepwell_graph::ops::{Binary, Gather, ShapeOf, Slice, Transpose};
 use stepwell_graph::{GraphBuilder, LoopResults, ValueId};
