@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use crate::layout::extent;
-use crate::{Buffer, DType, Dims, Element, Layout, Result};
+use crate::{Buffer, DType, Dims, Element, Layout, Minifloat, Result};
 use crate::{bail, bf16, byte_size, elements, ensure, error, f16};
 
 /// The values of a small integer tensor, such as a shape or a list of axes.
@@ -234,11 +234,11 @@ impl<'a> TensorView<'a> {
             DType::I64 => widen::<i64>(self.bytes),
             DType::I32 => widen::<i32>(self.bytes),
             DType::I16 => widen::<i16>(self.bytes),
-            DType::I8 => widen::<i8>(self.bytes),
+            DType::I8 | DType::I4 | DType::I2 => widen::<i8>(self.bytes),
             DType::U64 => widen::<u64>(self.bytes),
             DType::U32 => widen::<u32>(self.bytes),
             DType::U16 => widen::<u16>(self.bytes),
-            DType::U8 | DType::Bool => widen::<u8>(self.bytes),
+            DType::U8 | DType::U4 | DType::U2 | DType::Bool => widen::<u8>(self.bytes),
             dtype => bail!(Invalid, "expected an integer type, got {dtype}"),
         })
     }
@@ -250,6 +250,9 @@ impl<'a> TensorView<'a> {
         }
         if !self.layout().is_dense() {
             return self.to_tensor()?.view().to_f64();
+        }
+        if let Some(format) = Minifloat::of(self.dtype) {
+            return Ok(self.bytes.iter().map(|&code| format.decode(code)).collect());
         }
         Ok(match self.dtype {
             DType::F32 => widen::<f32>(self.bytes),

@@ -2,5 +2,6 @@
 
 pub mod files;
 pub mod onnx;
+mod packing;
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor data is read as little-endian");

@@ -6,10 +6,10 @@ use npyz::{Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 use stepwell_components::{DType, Dims, Layout, Result, Tensor, TensorView};
 use stepwell_components::{bail, byte_size, ensure, error};
 
-/// NumPy's kind and size of a type. It has no `bf16`.
+/// NumPy's kind and size of a type. It has no `bf16` and no narrow types.
 fn type_code(dtype: DType) -> Option<String> {
     let kind = match dtype {
-        DType::BF16 => return None,
+        _ if dtype == DType::BF16 || dtype.is_narrow() => return None,
         DType::Bool => 'b',
         DType::U8 | DType::U16 | DType::U32 | DType::U64 => 'u',
         _ if dtype.is_float() => 'f',

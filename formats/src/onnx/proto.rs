@@ -191,7 +191,7 @@ impl Tensor {
     pub fn new(name: &str, tensor: &stepwell_components::Tensor) -> Self {
         let (dims, raw) = (
             tensor.shape().iter().map(|&size| size as i64).collect(),
-            Bytes::copy_from_slice(tensor.bytes()),
+            crate::packing::pack(tensor).into_owned().into(),
         );
         Self { name: name.into(), dtype: type_code(tensor.dtype()), dims, raw, ..Self::default() }
     }

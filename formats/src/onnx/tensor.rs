@@ -6,10 +6,11 @@ use std::path::{Component, Path, PathBuf};
 
 use bytemuck::{Pod, cast_slice};
 use stepwell_components::port::Dim;
-use stepwell_components::{DType, Error, Result, Tensor, byte_size, ensure, error};
+use stepwell_components::{Buffer, DType, Error, Result, Tensor, ensure, error};
 use stepwell_graph::ops::rules::sizes;
 
 use super::proto;
+use crate::packing::{packed_size, unpack};
 
 /// ONNX's number for a type.
 pub(super) fn type_code(dtype: DType) -> i32 {
@@ -27,6 +28,18 @@ pub(super) fn type_code(dtype: DType) -> i32 {
         DType::U32 => 12,
         DType::U64 => 13,
         DType::BF16 => 16,
+        DType::F8E4M3 => 17,
+        DType::F8E4M3Uz => 18,
+        DType::F8E5M2 => 19,
+        DType::F8E5M2Uz => 20,
+        DType::U4 => 21,
+        DType::I4 => 22,
+        DType::F4E2M1 => 23,
+        DType::F8E8M0 => 24,
+        DType::U2 => 25,
+        DType::I2 => 26,
+        DType::F6E2M3 => 27,
+        DType::F6E3M2 => 28,
     }
 }
 
@@ -36,10 +49,6 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     found.ok_or_else(|| match code {
         8 => error!(Unsupported, "strings are not supported"),
         14 | 15 => error!(Unsupported, "complex numbers are not supported"),
-        17.. => error!(
-            Unsupported,
-            "floats of 8 bits or fewer and integers of 4 or fewer are not supported"
-        ),
         _ => error!(Format, "{code} is not an element type"),
     })
 }
@@ -60,7 +69,7 @@ pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tenso
     let mut result = if tensor.location == 1 {
         read_external(tensor, dtype, &shape, owner)?
     } else if !tensor.raw.is_empty() {
-        Tensor::from_bytes(dtype, &shape, &tensor.raw)?
+        unpack(dtype, &shape, &tensor.raw)?
     } else {
         let bytes = match dtype {
             DType::F32 => low_bytes(&tensor.floats, dtype),
@@ -69,7 +78,12 @@ pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tenso
             DType::U32 | DType::U64 => low_bytes(&tensor.uint64s, dtype),
             _ => low_bytes(&tensor.int32s, dtype),
         };
-        Tensor::from_bytes(dtype, &shape, &bytes)?
+        // Only elements of 6 bits have an entry each.
+        if dtype.bits() == 6 {
+            Tensor::from_bytes(dtype, &shape, &bytes)?
+        } else {
+            unpack(dtype, &shape, &bytes)?
+        }
     };
     if dtype == DType::Bool {
         result.bytes_mut().iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
@@ -105,7 +119,7 @@ fn read_external(
     let owner = owner.ok_or_else(|| {
         error!(Format, "its data is in '{location}', so the model must be loaded from its path")
     })?;
-    let (offset, bytes) = (number("offset")?.unwrap_or(0), byte_size(dtype, shape)? as u64);
+    let (offset, bytes) = (number("offset")?.unwrap_or(0), packed_size(dtype, shape)? as u64);
     let length = number("length")?.filter(|&length| length > 0).unwrap_or(bytes);
     ensure!(
         length == bytes,
@@ -121,10 +135,14 @@ fn read_external(
             Format,
             "it has {size} bytes, too few for {bytes} at {offset}"
         );
-        let mut result = Tensor::zeros(dtype, shape)?;
+        let mut data = Buffer::zeroed(bytes as usize)?;
         file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(result.bytes_mut())?;
-        Ok(result)
+        file.read_exact(&mut data)?;
+        if dtype.bits() < 8 {
+            unpack(dtype, shape, &data)
+        } else {
+            Tensor::from_buffer(dtype, shape, data)
+        }
     };
     read().map_err(|error: Error| error.context(format_args!("external data '{location}'")))
 }

@@ -1,9 +1,12 @@
 //! Operators that compute each element from the same element of their broadcast inputs.
 
 use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo};
-use stepwell_components::{DType, Result};
+use stepwell_components::{DType, Minifloat, Result, Rounding};
 
-use super::rules::{arity, broadcast, exact_type, float_type, give, numeric_type, one, same_type};
+use super::rules::{
+    arity, broadcast, exact_type, expect_type, float_type, give, numeric_type, one, ordered_type,
+    same_type,
+};
 
 /// The shape rule of every elementwise operator.
 #[inline]
@@ -154,7 +157,7 @@ impl Operator for Binary {
         arity(inputs, 2..=2)?;
         // On booleans, these two are `or` and `and`.
         let orders = matches!(self, Self::Max | Self::Min);
-        one(if orders { same_type(inputs)? } else { numeric_type(inputs)? })
+        one(if orders { ordered_type(inputs)? } else { numeric_type(inputs)? })
     }
 
     elementwise_rules!();
@@ -181,7 +184,7 @@ impl Operator for Compare {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 2..=2)?;
-        same_type(inputs)?;
+        ordered_type(inputs)?;
         one(DType::Bool)
     }
 
@@ -207,6 +210,7 @@ impl Operator for Where {
 }
 
 /// Converts to another type. Floats truncate and saturate on the way to integers.
+/// One that a narrow integer cannot hold gives 0. To a narrow float, it is a saturating [`Narrow`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cast(pub DType);
 
@@ -218,6 +222,30 @@ impl Operator for Cast {
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
         one(self.0)
+    }
+
+    elementwise_rules!();
+}
+
+/// Converts to a narrow float.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Narrow {
+    /// The type of the result.
+    pub to: DType,
+    /// Whether what is too large becomes the largest number, as opposed to infinity or NaN.
+    pub saturate: bool,
+    /// How a power of two is chosen.
+    pub rounding: Rounding,
+}
+
+impl Operator for Narrow {
+    fn name(&self) -> &str {
+        "Cast"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        arity(inputs, 1..=1)?;
+        one(expect_type(self.to, |dtype| Minifloat::of(dtype).is_some(), "a narrow float")?)
     }
 
     elementwise_rules!();

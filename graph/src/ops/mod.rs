@@ -19,7 +19,7 @@ mod window;
 
 pub(crate) use control::is_loop;
 pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish};
-pub use elementwise::{Binary, Cast, Compare, Unary, Where};
+pub use elementwise::{Binary, Cast, Compare, Narrow, Unary, Where};
 pub use fused::{Chain, Fused, Link, Term};
 pub use index::{Gather, GatherElements, GatherNd, ScatterNd};
 pub use movement::{Append, Concat, Pad, PadMode, Range, ShapeOf, Tile};

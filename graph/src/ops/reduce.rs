@@ -77,10 +77,10 @@ impl Operator for Reduce {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         let dtypes = data_then_indices(inputs, 1..=2)?;
-        if !matches!(self.reduction, Reduction::Max | Reduction::Min) {
-            numeric_type(&dtypes)?;
+        match self.reduction {
+            Reduction::Max | Reduction::Min => one(rules::ordered_type(&dtypes)?),
+            _ => one(numeric_type(&dtypes)?),
         }
-        Ok(dtypes)
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

@@ -35,7 +35,16 @@ pub fn float_type(inputs: &[DType]) -> Result<DType> {
 
 /// The one numeric type that all `inputs` have.
 pub fn numeric_type(inputs: &[DType]) -> Result<DType> {
-    expect_type(same_type(inputs)?, |dtype| dtype != DType::Bool, "a numeric type")
+    expect_type(
+        same_type(inputs)?,
+        |dtype| dtype.is_float() || dtype.is_integer(),
+        "a numeric type",
+    )
+}
+
+/// The one type, numeric or boolean, that all `inputs` have.
+pub fn ordered_type(inputs: &[DType]) -> Result<DType> {
+    expect_type(same_type(inputs)?, |dtype| !dtype.is_narrow(), "a numeric type or bool")
 }
 
 /// Checks that `dtype` is `expected`.

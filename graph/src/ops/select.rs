@@ -6,7 +6,7 @@
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, elements, ensure};
 
-use super::rules::{self, arity, data_then_indices, exact_type, give, one};
+use super::rules::{self, arity, data_then_indices, exact_type, give, one, ordered_type};
 use super::view::steered_after_first;
 
 /// Counts the elements that are not zero.
@@ -20,6 +20,7 @@ impl Operator for CountNonZero {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
+        ordered_type(inputs)?;
         one(DType::I64)
     }
 
@@ -39,7 +40,7 @@ impl Operator for NonZero {
     }
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
-        data_then_indices(inputs, 2..=2)?;
+        ordered_type(&data_then_indices(inputs, 2..=2)?)?;
         one(DType::I64)
     }
 
@@ -70,6 +71,7 @@ impl Operator for Unique {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
+        ordered_type(inputs)?;
         Ok(DTypes::from_elem(DType::I64, 4))
     }
 

@@ -1,15 +1,16 @@
 //! Elementwise kernels: chains of vector routines for `f32`, and scalar loops for other types.
 
 pub(crate) mod chain;
+mod narrow;
 pub(crate) mod program;
 mod routines;
 pub(crate) mod scalar;
 mod typed;
 
 use stepwell_components::op::TensorInfo;
-use stepwell_components::{DType, Dims, elements};
+use stepwell_components::{DType, Dims, Rounding, elements};
 use stepwell_graph::Backend;
-use stepwell_graph::ops::{Binary, Cast, Chain, Compare, Link, Term, Unary, Where};
+use stepwell_graph::ops::{Binary, Cast, Chain, Compare, Link, Narrow, Term, Unary, Where};
 
 use crate::InstructionSet;
 use crate::nest::in_order;
@@ -28,7 +29,13 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
         })
         .add_kernel(|&op: &Compare, request| Ok(typed::compare(op, request.dtypes[0])))
         .add_kernel(|_: &Where, request| Ok(typed::select(request.dtypes[1])))
-        .add_kernel(|&Cast(to): &Cast, request| Ok(typed::cast(request.dtypes[0], to)));
+        .add_kernel(|&op: &Narrow, request| narrow::cast(request.dtypes[0], op))
+        .add_kernel(|&Cast(to): &Cast, request| match request.dtypes[0] {
+            from if from.is_narrow() || to.is_narrow() => {
+                narrow::cast(from, Narrow { to, saturate: true, rounding: Rounding::Up })
+            }
+            from => Ok(typed::cast(from, to)),
+        });
 }
 
 /// The order in which to lay out a result of `shape`: that of its first full-size input, so that

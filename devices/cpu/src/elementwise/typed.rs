@@ -89,7 +89,7 @@ fn gather<'a>(
     &cast_slice(tile)[..bytes]
 }
 
-fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Copy + Send + Sync + 'static) -> KernelMod {
+pub(super) fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Send + Sync + 'static) -> KernelMod {
     kernel(Arc::new(move |output: &mut [u8], [a, ..]: [&[u8]; 3]| {
         cast_slice_mut(output)
             .iter_mut()

@@ -1,9 +1,9 @@
 //! Elementwise operators and reductions.
 
-use stepwell_components::{DType, Result, bail};
+use stepwell_components::{DType, Minifloat, Result, Rounding, bail};
 use stepwell_graph::ValueId;
 use stepwell_graph::ops::{
-    ArgExtreme, Binary, Cast, Compare, CumSum, Reduce, ReduceAxes, Reduction, Unary, Where,
+    ArgExtreme, Binary, Cast, Compare, CumSum, Narrow, Reduce, ReduceAxes, Reduction, Unary, Where,
 };
 
 use super::{Node, Table};
@@ -152,9 +152,17 @@ fn clip(node: Node<'_, '_, '_>) -> Result<ValueId> {
 }
 
 fn convert(node: Node<'_, '_, '_>, to: DType) -> Result<ValueId> {
-    // These apply to 8-bit floats only.
-    node.ignore(&["saturate", "round_mode"]);
-    node.apply(Cast(to), &[node.input(0)?])
+    let (input, saturate) = (node.input(0)?, node.flag("saturate", true)?);
+    let rounding = match node.text("round_mode")?.unwrap_or("up") {
+        "up" => Rounding::Up,
+        "down" => Rounding::Down,
+        "nearest" => Rounding::Nearest,
+        other => bail!(Format, "'{other}' is not a way to round"),
+    };
+    match Minifloat::of(to) {
+        Some(_) => node.apply(Narrow { to, saturate, rounding }, &[input]),
+        None => node.apply(Cast(to), &[input]),
+    }
 }
 
 fn reduce(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Deserialize;
-use stepwell::{Error, Result, Session, Tensor, TensorView, bail, ensure, error};
+use stepwell::{DType, Error, Result, Session, Tensor, TensorView, bail, ensure, error};
 
 use crate::inputs::{numbered, read_numbered, views};
 use crate::options::EngineOptions;
@@ -67,7 +67,7 @@ impl Tolerances {
         let (mut largest, mut wrong) = (0f64, Vec::new());
         for (index, (&value, &wanted)) in values.iter().zip(&expected_values).enumerate() {
             let difference = (value - wanted).abs();
-            let passes = match got.0.is_float() {
+            let passes = match got.0.integer_range().is_none() && got.0 != DType::Bool {
                 true if wanted.is_finite() => difference <= self.atol + self.rtol * wanted.abs(),
                 true => value == wanted || value.is_nan() && wanted.is_nan(),
                 false => {
