@@ -25,6 +25,7 @@ mod engine;
 mod model;
 mod runtimes;
 mod session;
+mod state;
 mod steps;
 
 /// The version of `bevy_ecs` that added systems and components must use.
@@ -42,7 +43,7 @@ pub use stepwell_components::{DType, Element, Error, ErrorKind, Result};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;
 pub use stepwell_formats::{files, onnx};
-pub use stepwell_graph::{Graph, GraphBuilder, LoopBody, LoopResults, ValueId, ops};
+pub use stepwell_graph::{Graph, GraphBuilder, LoopBody, LoopResults, ValueId, Weight, ops};
 pub use stepwell_systems::{CancelToken, MemoryReport, Position, ResizeActor, Stage};
 pub use stepwell_systems::{Statistics, Strategy, Ticket};
 

@@ -9,7 +9,7 @@ use stepwell_components::entities::Name;
 use stepwell_components::port::Port;
 use stepwell_components::program::{Carry, Program};
 use stepwell_components::{Result, catch_panic, error};
-use stepwell_graph::{Graph, Target, lower, rewrite};
+use stepwell_graph::{Graph, Target, Weight, lower, rewrite};
 
 use crate::{Engine, Session, SessionOptions};
 
@@ -23,6 +23,8 @@ pub(crate) struct Variant {
     pub optimize: bool,
     pub pins: Vec<Name>,
     pub carries: Vec<Carry>,
+    /// The weights that are inputs rather than constants, though no step updates them.
+    pub thawed: Vec<usize>,
 }
 
 struct Compiled {
@@ -35,15 +37,23 @@ struct Compiled {
 /// The positions of a model's inputs or outputs.
 pub(crate) struct Ports {
     kind: &'static str,
+    /// Those that the model lists, and after the inputs its weights.
     pub list: Vec<Port>,
+    listed: usize,
     by_name: AHashMap<Name, usize>,
 }
 
 impl Ports {
-    fn new<'a>(kind: &'static str, ports: impl Iterator<Item = &'a Port>) -> Self {
-        let list: Vec<Port> = ports.cloned().collect();
+    fn new<'a>(
+        kind: &'static str,
+        ports: impl Iterator<Item = &'a Port>,
+        weights: &'a [Weight],
+    ) -> Self {
+        let list: Vec<Port> =
+            ports.chain(weights.iter().map(|weight| &weight.port)).cloned().collect();
         Self {
             kind,
+            listed: list.len() - weights.len(),
             by_name: list
                 .iter()
                 .enumerate()
@@ -54,6 +64,10 @@ impl Ports {
         }
     }
 
+    fn listed(&self) -> &[Port] {
+        &self.list[..self.listed]
+    }
+
     /// The position of `name`. Callers mostly keep the model's order, so `likely` is tried first.
     #[inline]
     pub(crate) fn find(&self, name: &str, likely: usize) -> Result<usize> {
@@ -61,8 +75,9 @@ impl Ports {
             return Ok(likely);
         }
         self.by_name.get(name).copied().ok_or_else(|| {
-            let names: Vec<&str> = self.list.iter().map(|port| &*port.name).collect();
-            error!(Invalid, "the model has no {} '{name}'; it has: {}", self.kind, names.join(", "))
+            let names: Vec<&str> = self.listed().iter().map(|port| &*port.name).collect();
+            let kind = if self.listed < self.list.len() { "input or weight" } else { self.kind };
+            error!(Invalid, "the model has no {kind} '{name}'; it has: {}", names.join(", "))
         })
     }
 }
@@ -72,8 +87,17 @@ pub(crate) struct Shared {
     pub graph: Graph,
     pub inputs: Ports,
     pub outputs: Ports,
+    /// The position among the inputs of the first weight that no step updates.
+    pub first_fixed_weight: usize,
     id: GraphId,
     compiled: Mutex<Vec<Compiled>>,
+}
+
+impl Shared {
+    /// The weight that is input number `input`.
+    pub(crate) fn weight(&self, input: usize) -> &Weight {
+        &self.graph.weights()[input - self.inputs.listed]
+    }
 }
 
 impl Drop for Shared {
@@ -88,9 +112,12 @@ pub struct Model(pub(crate) Arc<Shared>);
 
 impl Model {
     pub(crate) fn new(engine: Engine, graph: Graph) -> Self {
-        let (inputs, outputs) =
-            (Ports::new("input", graph.inputs()), Ports::new("output", graph.outputs()));
+        let (inputs, outputs) = (
+            Ports::new("input", graph.inputs(), graph.weights()),
+            Ports::new("output", graph.outputs(), &[]),
+        );
         Self(Arc::new(Shared {
+            first_fixed_weight: inputs.listed + graph.updates().len(),
             engine,
             graph,
             inputs,
@@ -102,12 +129,20 @@ impl Model {
 
     /// The inputs, in the model's order.
     pub fn inputs(&self) -> &[Port] {
-        &self.0.inputs.list
+        self.0.inputs.listed()
     }
 
     /// The outputs, in the model's order.
     pub fn outputs(&self) -> &[Port] {
-        &self.0.outputs.list
+        self.0.outputs.listed()
+    }
+
+    /// The named weights. Each session has its own copy of those that a step updates.
+    ///
+    /// A step can be given a weight like an input. One that is updated goes on from that value,
+    /// and any other has it for that step. The first time, that compiles the model again.
+    pub fn weights(&self) -> &[Weight] {
+        self.0.graph.weights()
     }
 
     /// The graph as it was read or built.
@@ -165,6 +200,7 @@ impl Model {
 
     fn rewritten(&self, variant: &Variant, device: Target<'_>, host: Target<'_>) -> Result<Graph> {
         let mut graph = self.0.graph.clone();
+        graph.freeze(&variant.thawed);
         variant.pins.iter().try_for_each(|name| graph.pin(name))?;
         if variant.optimize {
             rewrite::optimize(&mut graph, host)?;

@@ -1,20 +1,20 @@
 //! A session: one world, for one stream of calls.
 
 use std::fmt;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bevy_ecs::world::World;
+use smallvec::SmallVec;
 use stepwell_components::device::Device;
 use stepwell_components::entities::Name;
 use stepwell_components::program::{Carry, CarryMode};
 use stepwell_components::{Result, Tensor, TensorMut, TensorView, ensure, error};
-use stepwell_formats::files;
 use stepwell_systems::{Bindings, CancelToken, MemoryReport, ResizeActor, Results, Scheduler};
 use stepwell_systems::{Settings, Statistics, Strategy};
 
 use crate::Model;
-use crate::model::{Ports, Variant};
+use crate::model::{Shared, Variant};
 
 /// How a session runs. Set the fields that matter, and take the rest from `Default`.
 #[derive(Clone, Debug)]
@@ -53,11 +53,13 @@ impl Default for SessionOptions {
 ///
 /// After a step fails or is cancelled, the session still works and its state is as it was.
 pub struct Session {
-    scheduler: Scheduler,
+    pub(crate) scheduler: Scheduler,
     pub(crate) model: Model,
-    variant: Variant,
+    pub(crate) variant: Variant,
+    /// The value of each thawed weight, for steps that are not given one.
+    pub(crate) thawed: Vec<Arc<Tensor>>,
     /// Whether `variant` has changed since the scheduler was built.
-    is_stale: bool,
+    pub(crate) is_stale: bool,
     settings: Settings,
     token: CancelToken,
     deadline: Option<Instant>,
@@ -84,11 +86,23 @@ impl Session {
             device: options.device,
             optimize: options.optimize,
             pins: Vec::new(),
-            carries: Vec::new(),
+            carries: model.graph().updates().collect(),
+            thawed: Vec::new(),
         };
         let (mut scheduler, token) = (build(&model, &variant, &settings)?, CancelToken::default());
         scheduler.set_interrupt(token.clone(), None);
-        Ok(Self { scheduler, model, variant, is_stale: false, settings, token, deadline: None })
+        let mut session = Self {
+            scheduler,
+            model,
+            variant,
+            thawed: Vec::new(),
+            is_stale: false,
+            settings,
+            token,
+            deadline: None,
+        };
+        session.reset_state()?;
+        Ok(session)
     }
 
     /// The model that it runs.
@@ -114,8 +128,18 @@ impl Session {
         inputs: impl IntoIterator<Item = (N, TensorView<'a>)>,
         outputs: impl IntoIterator<Item = (M, TensorMut<'a>)>,
     ) -> Result<Outputs<'a>> {
+        let mut inputs = inputs.into_iter().fuse().enumerate();
+        // A weight among the inputs can change the program, so that is settled before any is bound.
+        let mut settled = SmallVec::<[_; 32]>::new();
+        if self.model.0.first_fixed_weight < self.model.0.inputs.list.len() {
+            for (position, (name, value)) in &mut inputs {
+                settled
+                    .push((self.thaw(self.model.0.inputs.find(name.as_ref(), position)?), value));
+            }
+        }
         self.step(Some(1), |model, bindings| {
-            for (position, (name, value)) in inputs.into_iter().enumerate() {
+            settled.iter().try_for_each(|&(index, value)| bindings.input(index, value))?;
+            for (position, (name, value)) in inputs {
                 bindings.input(model.0.inputs.find(name.as_ref(), position)?, value)?;
             }
             for (position, (name, buffer)) in outputs.into_iter().enumerate() {
@@ -132,13 +156,18 @@ impl Session {
         bind: impl FnOnce(&Model, &mut Bindings<'_, 'a>) -> Result,
     ) -> Result<Outputs<'a>> {
         self.scheduler()?;
-        let results = self.scheduler.step(call, |bindings| bind(&self.model, bindings))?;
-        Ok(Outputs { results, ports: &self.model.0.outputs, pins: &self.variant.pins })
+        let (model, thawed) = (&self.model, &self.thawed);
+        let results = self.scheduler.step(call, |bindings| {
+            bind(model, bindings)?;
+            let mut defaults = (model.0.first_fixed_weight..).zip(thawed);
+            defaults.try_for_each(|(index, value)| bindings.default_input(index, value.view()))
+        })?;
+        Ok(Outputs { results, model: &model.0, pins: &self.variant.pins })
     }
 
     /// The scheduler, rebuilt once for any number of changes to carries and pins.
     #[inline]
-    fn scheduler(&mut self) -> Result<&mut Scheduler> {
+    pub(crate) fn scheduler(&mut self) -> Result<&mut Scheduler> {
         if self.is_stale {
             self.rebuild()?;
         }
@@ -177,6 +206,11 @@ impl Session {
             input: model.inputs.find(input, 0)?,
             mode,
         };
+        ensure!(
+            carry.input < self.model.inputs().len(),
+            Invalid,
+            "cannot carry to the weight '{input}'"
+        );
         let (from, to) =
             (model.outputs.list[carry.output].dtype, model.inputs.list[carry.input].dtype);
         ensure!(from == to, Invalid, "cannot carry '{output}' of {from} to '{input}' of {to}");
@@ -193,46 +227,6 @@ impl Session {
 
     pub(crate) fn carried_inputs(&self) -> impl Iterator<Item = usize> {
         self.variant.carries.iter().map(|carry| carry.input)
-    }
-
-    /// A copy of the state of a carried input, unless it has none yet.
-    pub fn state(&mut self, input: &str) -> Result<Option<Tensor>> {
-        let index = self.model.0.inputs.find(input, 0)?;
-        self.scheduler()?.state(index)
-    }
-
-    /// Forgets all carried state, so that the next step starts afresh.
-    pub fn reset_state(&mut self) -> Result {
-        self.scheduler()?.set_states(&[])
-    }
-
-    /// Writes the carried state to a safetensors file, under the names of its inputs. A file that
-    /// exists is replaced only once the new one is whole.
-    pub fn save_state(&mut self, path: impl AsRef<Path>) -> Result {
-        let (model, mut states) = (self.model.clone(), Vec::new());
-        for input in self.carried_inputs().collect::<Vec<_>>() {
-            states.extend(
-                self.scheduler()?.state(input)?.map(|state| (&*model.inputs()[input].name, state)),
-            );
-        }
-        files::write_safetensors(
-            path,
-            &states.iter().map(|(name, state)| (*name, state)).collect::<Vec<_>>(),
-        )
-    }
-
-    /// Replaces the carried state by what [`save_state`](Self::save_state) wrote. If the file
-    /// does not fit, the state stays as it was.
-    pub fn restore_state(&mut self, path: impl AsRef<Path>) -> Result {
-        let states = files::read_safetensors(&path)?;
-        let mut restore = || {
-            let inputs = &self.model.0.inputs;
-            let values =
-                states.iter().map(|(name, state)| Ok((inputs.find(name, 0)?, state.view())));
-            let values = values.collect::<Result<Vec<_>>>()?;
-            self.scheduler()?.set_states(&values)
-        };
-        restore().map_err(|error| error.context(path.as_ref().display()))
     }
 
     /// Keeps the tensor called `name` readable among each step's [`Outputs`], whatever is fused
@@ -270,7 +264,7 @@ impl Session {
 
     /// Starts the random sequence again, from `seed`.
     pub fn set_seed(&mut self, seed: u64) {
-        self.scheduler.set_seed(seed);
+        self.scheduler.set_random_position([seed, 0]);
     }
 
     /// Grows the arena to `bytes` now, so that no later step has to. [`memory`](Self::memory)
@@ -323,7 +317,7 @@ impl fmt::Debug for Session {
 #[derive(Clone, Copy)]
 pub struct Outputs<'a> {
     pub(crate) results: Results<'a>,
-    ports: &'a Ports,
+    model: &'a Shared,
     pins: &'a [Name],
 }
 
@@ -334,8 +328,8 @@ impl<'a> Outputs<'a> {
             .pins
             .iter()
             .position(|pin| **pin == *name)
-            .map(|position| self.ports.list.len() + position);
-        let index = pinned.map_or_else(|| self.ports.find(name, 0), Ok)?;
+            .map(|position| self.first_pin() + position);
+        let index = pinned.map_or_else(|| self.model.outputs.find(name, 0), Ok)?;
         self.results
             .get(index)
             .ok_or_else(|| error!(Invalid, "'{name}' is in a branch or loop that did not run"))
@@ -343,9 +337,15 @@ impl<'a> Outputs<'a> {
 
     /// The outputs in the model's order, then the pinned tensors that were computed.
     pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
-        let (results, names) =
-            (self.results, self.ports.list.iter().map(|port| &port.name).chain(self.pins));
-        names.enumerate().filter_map(move |(index, name)| Some((&**name, results.get(index)?)))
+        let (results, listed) =
+            (self.results, self.model.outputs.list.iter().map(|port| &port.name));
+        let names = listed.enumerate().chain((self.first_pin()..).zip(self.pins));
+        names.filter_map(move |(index, name)| Some((&**name, results.get(index)?)))
+    }
+
+    /// The new values of weights lie between the outputs and the pins.
+    fn first_pin(&self) -> usize {
+        self.model.outputs.list.len() + self.model.graph.updates().len()
     }
 }
 

@@ -122,15 +122,13 @@ impl Session {
         mut respond: impl FnMut(Outputs<'_>, &mut Inputs) -> Result<ControlFlow<()>>,
     ) -> Result<u64> {
         // Two sets, because outputs may borrow the current one while the next is written.
-        let mut current: Vec<Option<Tensor>> = vec![None; self.model.inputs().len()];
+        let mut current: Vec<Option<Tensor>> = vec![None; self.model.0.inputs.list.len()];
         let (mut steps, mut goes_again) = (0, count > 0);
         while goes_again && supply(&mut next) {
             for (position, entry) in next.0.iter_mut().enumerate() {
                 if std::mem::take(&mut entry.is_set) {
-                    std::mem::swap(
-                        &mut entry.tensor,
-                        &mut current[self.model.0.inputs.find(&entry.name, position)?],
-                    );
+                    let index = self.thaw(self.model.0.inputs.find(&entry.name, position)?);
+                    std::mem::swap(&mut entry.tensor, &mut current[index]);
                 }
             }
             let outputs = self.step((steps == 0).then_some(count), |_, bindings| {

@@ -9,7 +9,7 @@ use stepwell_components::port::{Dim, Port};
 use stepwell_components::{DType, Element, Result, Tensor, ensure, error};
 
 use crate::ops::{Gate, LoopEntrance, LoopExit, Merge};
-use crate::{Graph, Node, Scope, ValueId, ValueInfo};
+use crate::{Graph, Node, Scope, ValueId, ValueInfo, Weight};
 
 /// What the body of a loop is given.
 #[derive(Clone, Debug)]
@@ -38,6 +38,7 @@ pub struct GraphBuilder {
     /// The open scopes inside the root, innermost last.
     pub(crate) scopes: Vec<Scope>,
     pub(crate) origin: Option<Origin>,
+    pub(crate) weights: Vec<Weight>,
     after: Vec<ValueId>,
 }
 
@@ -208,7 +209,8 @@ impl GraphBuilder {
     }
 
     /// Ends the building.
-    pub fn finish(self) -> Graph {
+    pub fn finish(mut self) -> Graph {
+        self.graph.append_weights(self.weights);
         self.graph
     }
 
@@ -219,7 +221,7 @@ impl GraphBuilder {
         result
     }
 
-    fn visible(&self, value: ValueId) -> Result<&ValueInfo> {
+    pub(crate) fn visible(&self, value: ValueId) -> Result<&ValueInfo> {
         let info = self.graph.values.get(value.index());
         let info = info.ok_or_else(|| error!(Invalid, "a value belongs to another graph"))?;
         let open = info.scope == Scope::Root || self.scopes.contains(&info.scope);

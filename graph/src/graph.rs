@@ -11,6 +11,7 @@ use stepwell_components::op::{Effect, Op, Reads};
 use stepwell_components::port::Port;
 use stepwell_components::{DType, Result, Tensor, error};
 
+use crate::Weight;
 use crate::ops::LoopExit;
 
 /// A tensor of a graph.
@@ -103,6 +104,8 @@ pub struct Graph {
     pub(crate) outputs: Vec<(Port, ValueId)>,
     /// How many of the outputs, at the end, are pinned tensors.
     pub(crate) summaries: usize,
+    /// The last of the inputs.
+    pub(crate) weights: Vec<Weight>,
 }
 
 impl Graph {
@@ -128,12 +131,13 @@ impl Graph {
 
     /// The inputs that a caller supplies.
     pub fn inputs(&self) -> impl ExactSizeIterator<Item = &Port> {
-        self.inputs.iter().map(|(port, _)| port)
+        self.inputs[..self.inputs.len() - self.weights.len()].iter().map(|(port, _)| port)
     }
 
-    /// The outputs.
+    /// The outputs that a caller gets.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = &Port> {
-        self.outputs.iter().map(|(port, _)| port)
+        let listed = self.outputs.len() - self.summaries - self.updates().len();
+        self.outputs[..listed].iter().map(|(port, _)| port)
     }
 
     /// The last value that was given `name`. Names that values got by default do not count.

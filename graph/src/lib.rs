@@ -7,8 +7,10 @@ mod graph;
 mod lower;
 pub mod ops;
 pub mod rewrite;
+mod weights;
 
 pub use backend::{Backend, KernelRequest, Target};
 pub use builder::{GraphBuilder, LoopBody, LoopResults};
 pub use graph::{Graph, Node, Scope, ValueId, ValueInfo};
 pub use lower::lower;
+pub use weights::Weight;

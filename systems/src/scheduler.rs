@@ -131,10 +131,16 @@ impl Scheduler {
         self.runtime().interrupt = Interrupt { token, deadline };
     }
 
-    /// Starts the random sequence again, from `seed`.
-    pub fn set_seed(&mut self, seed: u64) {
+    /// Goes on with the random sequence from a seed and a step.
+    pub fn set_random_position(&mut self, [seed, step]: [u64; 2]) {
         let draw = &mut self.runtime().draw;
-        (draw.seed, draw.step) = (seed, 0);
+        (draw.seed, draw.step) = (seed, step);
+    }
+
+    /// The seed, and the steps taken since it was set.
+    pub fn random_position(&self) -> [u64; 2] {
+        let draw = self.world.resource::<Runtime>().draw;
+        [draw.seed, draw.step]
     }
 
     /// The resize thread, which starts if it has not yet.
@@ -177,7 +183,7 @@ impl Scheduler {
 
     /// Takes over the state and counts of a scheduler of the same model.
     pub fn continue_from(&mut self, earlier: &mut Self) -> Result {
-        for input in 0..self.runtime().given.len() {
+        for input in 0..earlier.runtime().given.len() {
             let Some(value) = earlier.state(input)? else { continue };
             let (old, new) = (earlier.runtime(), self.runtime());
             if let Some((from, to)) = old.states.by_input[input].zip(new.states.by_input[input]) {
@@ -269,6 +275,11 @@ impl<'a> Bindings<'_, 'a> {
             (None, _) => return Err(missing()),
         }
         Ok(())
+    }
+
+    /// Binds input number `index`, unless it is bound already.
+    pub fn default_input(&mut self, index: usize, value: TensorView<'a>) -> Result {
+        if self.runtime.given[index].dtype.is_some() { Ok(()) } else { self.input(index, value) }
     }
 
     /// Has output number `index` written to `buffer`.

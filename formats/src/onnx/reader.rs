@@ -25,6 +25,8 @@ pub(super) struct Reader<'m> {
     rules: &'m OnnxReader,
     opsets: AHashMap<&'m str, i64>,
     path: Option<&'m Path>,
+    /// The weights of the main graph that it lists as inputs too, so that callers may give them.
+    replaceable: AHashMap<&'m str, &'m proto::Declaration>,
     /// The names of each open graph, outermost first.
     scopes: Vec<AHashMap<&'m str, ValueId>>,
 }
@@ -35,16 +37,19 @@ impl<'m> Reader<'m> {
         opsets: AHashMap<&'m str, i64>,
         path: Option<&'m Path>,
     ) -> Self {
-        Self { rules, opsets, path, scopes: Vec::new() }
+        Self { rules, opsets, path, replaceable: AHashMap::new(), scopes: Vec::new() }
     }
 
     pub(super) fn read_model(mut self, graph: &'m proto::Graph) -> Result<Graph> {
         let mut builder = GraphBuilder::new();
-        // Older exporters list the weights among the inputs too.
         let weights: AHashSet<&str> =
             graph.initializers.iter().map(|weight| &weight.name[..]).collect();
         let mut inputs = Vec::new();
-        for input in graph.inputs.iter().filter(|input| !weights.contains(&input.name[..])) {
+        for input in &graph.inputs {
+            if weights.contains(&input.name[..]) {
+                self.replaceable.insert(&input.name, input);
+                continue;
+            }
             let port = read_port(input)
                 .map_err(|error| error.context(format_args!("input '{}'", input.name)))?;
             inputs.push((&input.name[..], builder.declare_input(port)));
@@ -79,7 +84,12 @@ impl<'m> Reader<'m> {
             let tensor = self
                 .read_tensor(weight)
                 .map_err(|error| error.context(format_args!("weight '{}'", weight.name)))?;
-            let value = builder.constant(tensor);
+            let value = match self.replaceable.remove(&weight.name[..]) {
+                Some(input) => {
+                    builder.declare_weight(&weight.name, tensor, tensor::declared_dims(input))
+                }
+                None => builder.constant(tensor),
+            };
             builder.name(value, &weight.name[..]);
             self.define(&weight.name, value)?;
         }

@@ -45,7 +45,7 @@ pub(super) fn commit(
             }
             state.commit(&mut runtime.memory, shape.dims());
         }
-        runtime.draw.step += 1;
+        runtime.draw.step = runtime.draw.step.wrapping_add(1);
         Ok(())
     });
 

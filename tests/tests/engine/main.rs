@@ -13,3 +13,4 @@ mod runtimes;
 mod state;
 mod steps;
 mod traps;
+mod weights;

@@ -175,8 +175,9 @@ fn layer_norm(node: Node<'_, '_, '_>, center: bool) -> Result<ValueId> {
 
 fn dropout(node: Node<'_, '_, '_>) -> Result<Vec<ValueId>> {
     node.ignore(&["ratio", "seed"]);
-    let is_off = |flag| node.builder.graph().constant(flag).is_some_and(|flag| flag.bytes() == [0]);
-    ensure!(node.optional(2).is_none_or(is_off), Unsupported, "training mode is not supported");
+    let training = node.optional(2);
+    let is_off = |flag| node.builder.settle(flag).is_some_and(|flag| flag.bytes() == [0]);
+    ensure!(training.is_none_or(is_off), Unsupported, "training mode is not supported");
     let data = node.input(0)?;
     let kept = if node.opset() < 10 { node.number(1.0, data)? } else { node.builder.scalar(true) };
     let shape = node.apply(ShapeOf::ALL, &[data])?;
