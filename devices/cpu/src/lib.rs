@@ -7,6 +7,7 @@ mod head;
 mod kernels;
 mod matrix;
 mod nest;
+mod parts;
 mod product;
 mod runtime;
 mod simd;

@@ -5,6 +5,7 @@
 
 mod control;
 mod elementwise;
+mod fourier;
 mod fused;
 mod index;
 mod movement;
@@ -12,21 +13,28 @@ mod product;
 mod random;
 mod recurrent;
 mod reduce;
+mod resample;
 pub mod rules;
 mod select;
+mod subscripts;
+mod top_k;
 mod view;
 mod window;
 
 pub(crate) use control::is_loop;
 pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish};
 pub use elementwise::{Binary, Cast, Compare, Narrow, Unary, Where};
+pub use fourier::{Dft, Frames};
 pub use fused::{Chain, Fused, Link, Term};
 pub use index::{Gather, GatherElements, GatherNd, ScatterNd};
 pub use movement::{Append, Concat, Pad, PadMode, Range, ShapeOf, Tile};
 pub use product::{Attention, MatMul};
 pub use random::{Distribution, Random};
-pub use recurrent::{Direction, Lstm};
+pub use recurrent::{Activation, Cell, Direction, Recurrent};
 pub use reduce::{ArgExtreme, CumSum, Lane, Normalize, Reduce, ReduceAxes, Reduction, Softmax};
+pub use resample::{AxisScale, Coordinates, Fit, Interpolation, Neighbour, Resample};
 pub use select::{CountNonZero, NonMaxSuppression, NonZero, Unique};
+pub use subscripts::{Relabel, Subscripts};
+pub use top_k::TopK;
 pub use view::{AxisSlice, Expand, Identity, Reshape, Slice, SplitPart, Transpose};
-pub use window::{AxisWindow, Conv, ConvTranspose, Padding, Pool, Pooling, Window};
+pub use window::{ArgMaxPool, AxisWindow, Conv, ConvTranspose, Padding, Pool, Pooling, Window};

@@ -273,6 +273,8 @@ pub enum Pooling {
     Mean,
     /// The mean, with padding counted as zeros.
     PaddedMean,
+    /// The sum of the elements.
+    Sum,
 }
 
 /// Combines each window of each channel.
@@ -297,7 +299,11 @@ impl Pool {
 
 impl Operator for Pool {
     fn name(&self) -> &str {
-        if self.pooling == Pooling::Max { "MaxPool" } else { "AveragePool" }
+        match self.pooling {
+            Pooling::Max => "MaxPool",
+            Pooling::Mean | Pooling::PaddedMean => "AveragePool",
+            Pooling::Sum => "SumPool",
+        }
     }
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
@@ -309,5 +315,28 @@ impl Operator for Pool {
         let input = inputs[0].shape;
         let windows = self.resolve(input)?;
         windowed_shape(input[0], input[1], &windows, outputs)
+    }
+}
+
+/// Where the first of the largest elements of each window is, as an index into the whole input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ArgMaxPool {
+    /// The windows.
+    pub pool: Pool,
+    /// Whether the spatial axes are counted with the first varying fastest.
+    pub column_major: bool,
+}
+
+impl Operator for ArgMaxPool {
+    fn name(&self) -> &str {
+        "ArgMaxPool"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        self.pool.dtypes(inputs).and(one(DType::I64))
+    }
+
+    fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
+        self.pool.infer(inputs, outputs)
     }
 }

@@ -1,21 +1,18 @@
-//! Windows over each channel alone: depthwise convolution and pooling. Vectors run along the
-//! channels.
+//! Windows over each channel alone: depthwise convolution. Vectors run along the channels.
 #![expect(unsafe_code, reason = "one bounds check serves all the loads of a line of taps")]
 
-use stepwell_components::kernel::{KernelMod, Resize};
-use stepwell_components::{Layout, Result, elements};
-use stepwell_graph::KernelRequest;
-use stepwell_graph::ops::{Pool, Pooling};
+use stepwell_components::elements;
+use stepwell_components::kernel::Resize;
 
 use super::window::{Geometry, Placed, require_channels_last};
 use crate::InstructionSet;
-use crate::head::{Launch, Plan, Tail, require_f32};
+use crate::head::{Launch, Plan, Tail};
 use crate::matrix::Matrix;
 use crate::nest::channels_last;
 use crate::product::{Packing, Weights};
 use crate::simd::{
-    Floats, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, math, panel_vectors, read,
-    splat, write,
+    Floats, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, panel_vectors, read, splat,
+    write,
 };
 
 fn split(resize: &mut Resize<'_>, shape: &[usize], geometry: &Geometry) -> usize {
@@ -158,56 +155,4 @@ impl Filter<'_> {
             }
         }
     }
-}
-
-pub(super) fn pool_kernel(
-    isa: InstructionSet,
-    op: &Pool,
-    request: &KernelRequest<'_>,
-) -> Result<KernelMod> {
-    require_f32(request)?;
-    let op = op.clone();
-    Ok(KernelMod::from_fn(move |resize| {
-        let (shape, pooling) = (resize.output(0).shape, op.pooling);
-        let geometry = Geometry::new(&op.resolve(resize.input(0).shape)?)?;
-        let (blocks, channels) = (split(resize, shape, &geometry), shape[1]);
-        resize.set_layout(0, Layout::packed(shape, &channels_last(shape.len())));
-        resize.launch(move |io| {
-            let (input, geometry) = (io.input::<f32>(0), &geometry);
-            io.stream().for_each_run(blocks, io.output::<f32>(), channels, |first, output| {
-                dispatch!(isa, simd => {
-                    let mut window = geometry.window(first);
-                    for pixel in output.chunks_exact_mut(channels) {
-                        pool(simd, pooling, input, &window, pixel);
-                        window.advance(1);
-                    }
-                });
-            });
-            Ok(())
-        })
-    }))
-}
-
-#[inline(always)]
-fn pool<S: Simd>(simd: S, pooling: Pooling, input: &[f32], window: &Placed<'_>, pixel: &mut [f32]) {
-    let channels = pixel.len();
-    let (identity, scale) = match pooling {
-        Pooling::Max => (f32::NEG_INFINITY, 1.0),
-        _ => (0.0, (window.count(pooling == Pooling::PaddedMean) as f32).recip()),
-    };
-    for_each_vector!(S, channels, |at, count| {
-        let mut result = splat(simd, identity);
-        window.for_each_tap(
-            #[inline(always)]
-            |source, _| {
-                let value = read(simd, input, source * channels + at, count);
-                result = if pooling == Pooling::Max {
-                    math::max::<S>(result, value)
-                } else {
-                    result + value
-                };
-            },
-        );
-        write(simd, result * scale, pixel, at, count);
-    });
 }

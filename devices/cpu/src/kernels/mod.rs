@@ -4,14 +4,18 @@ mod attention;
 mod conv;
 mod conv_transpose;
 mod depthwise;
+mod fourier;
 mod index;
 mod lanes;
-mod lstm;
 mod matmul;
 mod movement;
+mod pool;
 mod random;
+mod recurrent;
 mod reduce;
+mod resample;
 mod select;
+mod top_k;
 mod view;
 mod window;
 mod winograd;
@@ -39,13 +43,16 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     movement::register(backend);
     index::register(backend);
     select::register(backend);
+    fourier::register(backend);
+    pool::register(backend, isa);
     reduce::register(backend, isa);
     backend
         .add_kernel(random::kernel)
         .add_kernel(move |op, request| attention::kernel(isa, op, request))
         .add_kernel(move |op, request| lanes::softmax_kernel(isa, op, request))
-        .add_kernel(move |op, request| lstm::kernel(isa, op, request))
-        .add_kernel(move |op, request| depthwise::pool_kernel(isa, op, request))
+        .add_kernel(move |op, request| recurrent::kernel(isa, op, request))
+        .add_kernel(move |op, request| resample::kernel(isa, op, request))
+        .add_kernel(top_k::kernel)
         .add_kernel(move |op: &Fused, request| {
             let (dtypes, constants) =
                 (&request.dtypes[..op.head_inputs], &request.constants[..op.head_inputs]);

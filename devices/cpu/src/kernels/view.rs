@@ -6,7 +6,7 @@ use stepwell_components::{Dims, Layout, Result};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{
-    AxisSlice, Expand, Export, Identity, Merge, Reshape, Slice, SplitPart, Transpose,
+    AxisSlice, Expand, Export, Identity, Merge, Relabel, Reshape, Slice, SplitPart, Transpose,
 };
 
 use crate::copy::{Side, launch_copy, relayout};
@@ -26,6 +26,10 @@ pub(super) fn register(backend: &mut Backend) {
         })
         .add_kernel(|&op: &SplitPart, _| {
             Ok(KernelMod::from_fn(move |resize| slice(resize, &op.resolve(resize.inputs())?)))
+        })
+        .add_kernel(|op: &Relabel, _| {
+            let op = op.clone();
+            Ok(KernelMod::from_fn(move |resize| show(resize, &op.resolve(resize.input(0))?.1, 0)))
         })
         .add_kernel(|op: &Transpose, _| {
             let op = op.clone();

@@ -3,12 +3,8 @@
 use stepwell_components::{Result, bail, ensure};
 use stepwell_graph::ValueId;
 use stepwell_graph::ops::rules::sizes;
-use stepwell_graph::ops::{
-    Binary, Conv, ConvTranspose, Direction, Expand, Lane, Lstm, MatMul, Normalize, Padding, Pool,
-};
-use stepwell_graph::ops::{
-    Pooling, Reduce, ReduceAxes, Reduction, Reshape, ShapeOf, Softmax, Transpose, Unary, Window,
-};
+use stepwell_graph::ops::{Binary, Conv, ConvTranspose, Expand, Lane, MatMul, Normalize, Padding};
+use stepwell_graph::ops::{Reshape, ShapeOf, Softmax, Transpose, Unary, Window};
 
 use super::{Node, Table};
 
@@ -25,13 +21,6 @@ pub(super) fn register(table: &mut Table<'_>) {
             node.forward(Softmax { lane, log })
         });
     }
-    for (name, reduction) in
-        [("GlobalAveragePool", Reduction::Mean), ("GlobalMaxPool", Reduction::Max)]
-    {
-        table.one(name, move |node| {
-            node.forward(Reduce { reduction, axes: ReduceAxes::Spatial, keep_dims: true })
-        });
-    }
     table
         .one("MatMul", |node| node.forward(MatMul))
         .one("Gemm", gemm)
@@ -45,21 +34,6 @@ pub(super) fn register(table: &mut Table<'_>) {
                 (size_list(node, "output_padding")?, size_list(node, "output_shape")?);
             node.forward(ConvTranspose { window, groups, output_padding, output_shape })
         })
-        .one("MaxPool", |node| {
-            // It applies to the indices, which are refused as an output.
-            node.ignore(&["storage_order"]);
-            pool(node, Pooling::Max)
-        })
-        .one("AveragePool", |node| {
-            pool(
-                node,
-                if node.flag("count_include_pad", false)? {
-                    Pooling::PaddedMean
-                } else {
-                    Pooling::Mean
-                },
-            )
-        })
         .one("BatchNormalization", batch_norm)
         .one("InstanceNormalization", |node| {
             let normalized = normalize(node, Lane::From(2), true)?;
@@ -67,8 +41,7 @@ pub(super) fn register(table: &mut Table<'_>) {
         })
         .one("LayerNormalization", |node| layer_norm(node, true))
         .one("RMSNormalization", |node| layer_norm(node, false))
-        .many("Dropout", dropout)
-        .many("LSTM", lstm);
+        .many("Dropout", dropout);
 }
 
 fn gemm(node: Node<'_, '_, '_>) -> Result<ValueId> {
@@ -93,11 +66,11 @@ fn times(node: Node<'_, '_, '_>, value: ValueId, factor: f32) -> Result<ValueId>
     node.apply(Binary::Mul, &[value, factor])
 }
 
-fn size_list(node: Node<'_, '_, '_>, name: &str) -> Result<Vec<usize>> {
+pub(super) fn size_list(node: Node<'_, '_, '_>, name: &str) -> Result<Vec<usize>> {
     Ok(sizes(node.ints(name)?.unwrap_or_default()).map_err(|error| error.context(name))?.into_vec())
 }
 
-fn window(node: Node<'_, '_, '_>) -> Result<Window> {
+pub(super) fn window(node: Node<'_, '_, '_>) -> Result<Window> {
     let pads = size_list(node, "pads")?;
     let padding = match node.text("auto_pad")?.unwrap_or_default() {
         "" | "NOTSET" => Padding::Explicit(pads),
@@ -113,16 +86,10 @@ fn window(node: Node<'_, '_, '_>) -> Result<Window> {
     })
 }
 
-fn convolution(node: Node<'_, '_, '_>) -> Result<(Window, usize)> {
+pub(super) fn convolution(node: Node<'_, '_, '_>) -> Result<(Window, usize)> {
     // The weights have the same sizes.
     node.ignore(&["kernel_shape"]);
     Ok((window(node)?, sizes(&[node.int("group")?.unwrap_or(1)])?[0]))
-}
-
-fn pool(node: Node<'_, '_, '_>, pooling: Pooling) -> Result<ValueId> {
-    let (taps, window, round_up) =
-        (size_list(node, "kernel_shape")?, window(node)?, node.flag("ceil_mode", false)?);
-    node.forward(Pool { pooling, taps, window, round_up })
 }
 
 fn scale_channels(
@@ -182,26 +149,4 @@ fn dropout(node: Node<'_, '_, '_>) -> Result<Vec<ValueId>> {
     let kept = if node.opset() < 10 { node.number(1.0, data)? } else { node.builder.scalar(true) };
     let shape = node.apply(ShapeOf::ALL, &[data])?;
     Ok(vec![data, node.apply(Expand, &[kept, shape])?])
-}
-
-fn lstm(node: Node<'_, '_, '_>) -> Result<Vec<ValueId>> {
-    // The weights have the same size.
-    node.ignore(&["hidden_size"]);
-    let direction = match node.text("direction")?.unwrap_or("forward") {
-        "forward" => Direction::Forward,
-        "reverse" => Direction::Reverse,
-        "bidirectional" => Direction::Both,
-        other => bail!(Format, "'{other}' is not a direction"),
-    };
-    let is_standard =
-        node.texts("activations")?.chunks(3).all(|names| names == ["Sigmoid", "Tanh", "Tanh"]);
-    ensure!(is_standard, Unsupported, "only the default activations are supported");
-    ensure!(!node.flag("input_forget", false)?, Unsupported, "coupled gates are not supported");
-    ensure!(!node.flag("layout", false)?, Unsupported, "the batch-first layout is not supported");
-    ensure!(node.optional(4).is_none(), Unsupported, "sequence lengths are not supported");
-    ensure!(node.optional(7).is_none(), Unsupported, "peepholes are not supported");
-    let zero = node.number(0.0, node.input(0)?)?;
-    let [bias, state, cell] = [3, 5, 6].map(|index| node.optional(index).unwrap_or(zero));
-    let inputs = [node.input(0)?, node.input(1)?, node.input(2)?, bias, state, cell];
-    Ok(node.builder.apply_many(Lstm(direction), &inputs)?.into_vec())
 }

@@ -1,10 +1,16 @@
 //! The rules for ONNX's own operators, by family. Rare ones are composed from common ones.
 
 mod control;
+mod einsum;
+mod fourier;
 mod layers;
 mod math;
+mod pool;
+mod recurrent;
+mod resize;
 mod select;
 mod shape;
+mod top_k;
 
 use stepwell_components::Result;
 use stepwell_graph::ValueId;
@@ -16,10 +22,16 @@ type Node<'n, 'a, 'm> = &'n mut OnnxNode<'a, 'm>;
 pub(super) fn register(reader: &mut OnnxReader) {
     let table = &mut Table(reader);
     control::register(table);
+    einsum::register(table);
+    fourier::register(table);
     layers::register(table);
     math::register(table);
+    pool::register(table);
+    recurrent::register(table);
+    resize::register(table);
     select::register(table);
     shape::register(table);
+    top_k::register(table);
 }
 
 /// The default domain of a reader.

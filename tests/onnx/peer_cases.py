@@ -1,0 +1,93 @@
+"""Small models, written a node at a time, whose expected results come from ONNX Runtime."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
+
+import numpy as np
+import onnxruntime as ort
+import zoo
+from onnx import helper, numpy_helper
+
+MODES = [
+    ("--threads=1", "--no-optimize"),
+    ("--threads=3",),
+    *(("--threads=1", f"--isa={name}") for name in zoo.instruction_sets()),
+]
+
+
+class Fed:
+    """An array that is an input of the model. Other arrays are weights."""
+
+    def __init__(self, array):
+        self.array = np.asarray(array)
+
+
+class Case:
+    def __init__(self, opset=21, atol=2e-5):
+        self.opset, self.atol = opset, atol
+        self.nodes, self.weights, self.feed, self.last = [], [], {}, []
+
+    def name(self, value):
+        if value is None or isinstance(value, str):
+            return value or ""
+        name = f"given{len(self.weights) + len(self.feed)}"
+        if isinstance(value, Fed):
+            self.feed[name] = value.array
+        else:
+            self.weights.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def add(self, op, *inputs, outputs=1, **attributes):
+        """Adds a node, whose outputs are the model's if it is the last."""
+        domain, _, op = op.rpartition(".")
+        self.last = [f"{op}{len(self.nodes)}_{index}" for index in range(outputs)]
+        names = [self.name(value) for value in inputs]
+        self.nodes.append(helper.make_node(op, names, self.last, domain=domain, **attributes))
+        return self.last[0] if outputs == 1 else self.last
+
+    def write(self, folder):
+        ports = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.feed.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in self.last]
+        graph = helper.make_graph(self.nodes, "case", ports, results, self.weights)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Without it, ONNX Runtime's 8-bit products saturate on processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        expected = ort.InferenceSession(model.SerializeToString(), options).run(None, self.feed)
+        zoo.write(folder, model, [(list(self.feed.values()), expected)], 1e-4, self.atol)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def floats(rng, *shape, scale=1.0):
+    return (scale * rng.standard_normal(shape)).astype(np.float32)
+
+
+def either(rng, array):
+    """The array as a weight or as an input."""
+    return pick(rng, array, array, Fed(array))
+
+
+def image(rng, case, array):
+    """The array as an input, which half of the time lies channels-last."""
+    if rng.integers(2):
+        return case.name(Fed(array))
+    moved = Fed(np.ascontiguousarray(np.moveaxis(array, 1, -1)))
+    return case.add("Transpose", moved, perm=[0, array.ndim - 1, *range(1, array.ndim - 1)])
+
+
+def disagreements(folder, make, count):
+    """What fails, in any mode, of `count` cases that `make` draws."""
+    for seed in range(count):
+        make(np.random.default_rng(seed)).write(folder / str(seed))
+    results = {mode: zoo.check(folder, *mode) for mode in MODES}
+    return {mode: result[1] for mode, result in results.items() if result != (count, {})}

@@ -1,0 +1,134 @@
+"""Operators with many attributes agree with ONNX Runtime, on seeded draws of all of them."""
+
+import numpy as np
+import pytest
+from peer_cases import Case, Fed, disagreements, either, floats, image, pick
+
+
+def resize(rng):
+    case, mode = Case(opset=19, atol=5e-5), pick(rng, "nearest", "linear", "cubic")
+    shape = (pick(rng, 1, 2), pick(rng, 1, 3, 20), *rng.integers(2, 50, 2))
+    coordinates = pick(
+        rng,
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+    )
+    attributes = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    data = floats(rng, *shape)
+    if mode == "nearest":
+        attributes["nearest_mode"] = pick(
+            rng, "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+        )
+        data = (data * 20).astype(pick(rng, np.float32, np.int32, np.int8))
+    elif mode == "cubic":
+        attributes |= {"cubic_coeff_a": pick(rng, -0.5, -0.75), "exclude_outside": pick(rng, 0, 1)}
+    if mode != "nearest" and coordinates == "half_pixel":
+        attributes["antialias"] = pick(rng, 0, 1)
+    scales = np.float32([1, 1, *(pick(rng, 0.5, 0.7, 1.5, 2, 3.3) for _ in range(2))])
+    sizes = np.int64([*shape[:2], *rng.integers(2, 90, 2)])
+    steering = pick(rng, [either(rng, scales)], [None, either(rng, sizes)])
+    case.add("Resize", image(rng, case, data), None, *steering, **attributes)
+    return case
+
+
+def top_k(rng):
+    case, shape = Case(), rng.permutation([pick(rng, 1, 9, 700), 3, pick(rng, 1, 40)])
+    data = floats(rng, *shape, scale=20).astype(
+        pick(rng, np.float32, np.float64, np.int64, np.int32)
+    )
+    axis = int(rng.integers(-3, 3))
+    count = np.int64([min(shape[axis], pick(rng, 1, 2, 5, 50, 700))])
+    case.add("TopK", Fed(data), count, outputs=2, axis=axis, largest=pick(rng, 0, 1))
+    return case
+
+
+def einsum(rng):
+    case, sizes = Case(atol=2e-4), dict(zip("abcDe", rng.integers(1, 7, 5), strict=True))
+    terms = [
+        "".join(rng.choice([*sizes], rng.integers(1, 5))) for _ in range(pick(rng, 1, 2, 2, 3))
+    ]
+    output = "".join(
+        label for label in rng.permutation(sorted({*"".join(terms)})) if rng.integers(2)
+    )
+    dots, lead = pick(rng, ("", ()), ("...", (2, 3)))
+    first, *others = (floats(rng, *lead, *(sizes[label] for label in term)) for term in terms)
+    equation = ",".join(dots + term for term in terms) + pick(
+        rng, dots and "->...", f"->{output}{dots}"
+    )
+    case.add("Einsum", Fed(first), *(either(rng, x) for x in others), equation=equation)
+    return case
+
+
+def recurrent(rng):
+    case, (op, gates, functions) = Case(), pick(rng, ("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3))
+    direction, passes = pick(rng, ("forward", 1), ("reverse", 1), ("bidirectional", 2))
+    time, batch, depth, hidden = pick(rng, 1, 6), pick(rng, 1, 7), 9, pick(rng, 1, 5, 40)
+    attributes = {"direction": direction, "hidden_size": hidden}
+    if rng.integers(3) == 0:
+        attributes["clip"] = 0.7
+    if rng.integers(3) == 0:
+        names = ("Sigmoid", "Tanh", "Softsign", "Relu")
+        attributes["activations"] = [pick(rng, *names) for _ in range(passes * functions)]
+    if op != "RNN":
+        attributes["linear_before_reset" if op == "GRU" else "input_forget"] = pick(rng, 0, 1)
+
+    def weights(*shape):
+        return either(rng, floats(rng, passes, *shape, scale=0.15))
+
+    optional = [
+        weights(2 * gates * hidden),
+        Fed(rng.integers(1, time + 1, batch, np.int32)),
+        weights(batch, hidden),
+        *([weights(batch, hidden), weights(3 * hidden)] if op == "LSTM" else []),
+    ]
+    inputs = [weights(gates * hidden, depth), weights(gates * hidden, hidden)]
+    inputs += [pick(rng, value, None) for value in optional]
+    case.add(
+        op, Fed(floats(rng, time, batch, depth)), *inputs, outputs=2 + (op == "LSTM"), **attributes
+    )
+    return case
+
+
+def pool(rng):
+    case, op, rank = Case(), pick(rng, "MaxPool", "AveragePool", "LpPool"), pick(rng, 1, 2, 2, 3)
+    sizes = [*rng.integers(7, 10, rank - 1), pick(rng, 7, 20, 70)]
+    taps = rng.integers(1, 5, rank)
+    attributes = {
+        "kernel_shape": taps,
+        "strides": rng.integers(1, 4, rank),
+        "dilations": pick(rng, [1] * rank, rng.integers(1, 3, rank)),
+        "pads": rng.integers(0, [*taps] * 2),
+        "ceil_mode": pick(rng, 0, 1),
+    }
+    if op == "MaxPool":
+        attributes |= {"storage_order": pick(rng, 0, 1), "outputs": pick(rng, 1, 2)}
+    elif op == "AveragePool":
+        attributes["count_include_pad"] = pick(rng, 0, 1)
+    else:
+        attributes["p"] = pick(rng, 1, 2, 3)
+    case.add(op, image(rng, case, floats(rng, 2, pick(rng, 1, 3, 9, 70), *sizes)), **attributes)
+    return case
+
+
+def fourier(rng):
+    case, parts = Case(atol=1e-3), pick(rng, 1, 2)
+    one_sided, length = pick(rng, 0, int(parts == 1)), pick(rng, 1, 7, 16, 30, 37)
+    if rng.integers(2):
+        window, step = pick(rng, None, floats(rng, length)), np.int64(pick(rng, 1, 9))
+        signal = Fed(floats(rng, 2, 100, parts))
+        case.add("STFT", signal, step, window, np.int64(length), onesided=one_sided)
+        return case
+    signal, axis = Fed(floats(rng, 3, 12, 17, parts)), np.int64(pick(rng, 1, -2))
+    inverse = pick(rng, 0, 1 - one_sided)
+    case.add(
+        "DFT", signal, pick(rng, None, np.int64(length)), axis, onesided=one_sided, inverse=inverse
+    )
+    return case
+
+
+@pytest.mark.parametrize("make", [resize, top_k, einsum, recurrent, pool, fourier])
+def test_agrees_with_onnxruntime(make, tmp_path):
+    assert disagreements(tmp_path, make, 120) == {}
