@@ -1,7 +1,9 @@
 //! Owned, aligned host memory.
+#![expect(unsafe_code, reason = "the bytes may be a vector's or a mapping's")]
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::ptr::{slice_from_raw_parts_mut, without_provenance_mut};
 
 use crate::{Result, error};
 
@@ -9,18 +11,24 @@ use crate::{Result, error};
 pub const ALIGNMENT: usize = 64;
 
 /// Zero-initialised bytes, aligned to [`ALIGNMENT`].
-///
-/// It over-allocates instead of asking the allocator for alignment, because only then do large
-/// buffers come as untouched pages that cost nothing until they are written.
-#[derive(Default)]
 pub struct Buffer {
-    // A `Vec`, since moving a `Box` would invalidate the pointers that `Memory` keeps into it.
-    storage: Vec<u8>,
-    start: usize,
+    /// Aligned, and inside what `owner` keeps alive.
+    bytes: *mut [u8],
+    #[expect(dead_code, reason = "it is only dropped")]
+    owner: Owner,
 }
 
-#[repr(align(64))]
-struct Aligned([u8; 0]);
+#[expect(dead_code, reason = "as above")]
+enum Owner {
+    Heap(Vec<u8>),
+    #[cfg(all(target_os = "linux", not(miri)))]
+    Pages(crate::pages::Pages),
+}
+
+// SAFETY: it owns its bytes, as a `Vec<u8>` would.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
 
 impl Buffer {
     /// Allocates `bytes` zeros, or fails if the allocator cannot.
@@ -28,11 +36,25 @@ impl Buffer {
         if bytes == 0 {
             return Ok(Self::default());
         }
+        // It over-allocates instead of asking for alignment, because only then do large buffers
+        // come as untouched pages that cost nothing until they are written.
         let mut storage = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(ALIGNMENT - 1))
             .map_err(|()| error!(OutOfMemory, "cannot allocate {bytes} bytes"))?;
-        let start = storage.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        storage.truncate(start + bytes);
-        Ok(Self { storage, start })
+        let first = storage.as_mut_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
+        Ok(Self { bytes: slice_from_raw_parts_mut(first, bytes), owner: Owner::Heap(storage) })
+    }
+
+    /// As [`zeroed`](Self::zeroed), for weights and arenas. On Linux a large one lies in huge
+    /// pages, right after the last, and costs a system call to free.
+    pub fn lasting(bytes: usize) -> Result<Self> {
+        #[cfg(all(target_os = "linux", not(miri)))]
+        if let Some(mut pages) =
+            (bytes >= 64 << 10).then(|| crate::pages::Pages::take(bytes)).flatten()
+        {
+            let bytes = slice_from_raw_parts_mut(pages.as_mut_ptr(), bytes);
+            return Ok(Self { bytes, owner: Owner::Pages(pages) });
+        }
+        Self::zeroed(bytes)
     }
 
     /// Allocates a copy of `bytes`.
@@ -43,27 +65,34 @@ impl Buffer {
     }
 }
 
+impl Default for Buffer {
+    fn default() -> Self {
+        let bytes = slice_from_raw_parts_mut(without_provenance_mut(ALIGNMENT), 0);
+        Self { bytes, owner: Owner::Heap(Vec::new()) }
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        if self.storage.is_empty() {
-            let empty: &'static Aligned = &Aligned([]);
-            return &empty.0;
-        }
-        &self.storage[self.start..]
+        // SAFETY: the owner keeps the bytes alive, and only `self` reaches them.
+        unsafe { &*self.bytes }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        if self.storage.is_empty() {
-            // A zero-sized box allocates nothing, and still has its type's alignment.
-            return &mut Box::leak(Box::new(Aligned([]))).0;
-        }
-        &mut self.storage[self.start..]
+        // SAFETY: as above.
+        unsafe { &mut *self.bytes }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -15,6 +15,8 @@ mod layout;
 pub mod memory;
 mod minifloat;
 pub mod op;
+#[cfg(all(target_os = "linux", not(miri)))]
+mod pages;
 pub mod port;
 pub mod program;
 pub mod task;
@@ -27,4 +29,4 @@ pub use evaluate::evaluate;
 pub use half::{bf16, f16};
 pub use layout::{Dims, Layout, MAX_RANK, byte_size, dense_strides, elements};
 pub use minifloat::{Minifloat, Rounding};
-pub use tensor::{Integers, Tensor, TensorMut, TensorView};
+pub use tensor::{Integers, Storage, Tensor, TensorMut, TensorView};

@@ -1,6 +1,8 @@
 //! Tensors on the host: owned, borrowed, and lent for writing.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
@@ -12,12 +14,29 @@ use crate::{bail, bf16, byte_size, elements, ensure, error, f16};
 /// The values of a small integer tensor, such as a shape or a list of axes.
 pub type Integers = SmallVec<[i64; 8]>;
 
+/// Elements that are kept in another form, such as a device's packed weights.
+pub trait Storage: Any + Send + Sync {
+    /// The row-major elements, aligned like a [`Buffer`]. The first call may have to make them.
+    fn bytes(&self) -> &[u8];
+
+    /// The storage of this matrix's transpose, if that needs no copy.
+    fn transposed(&self) -> Option<Arc<dyn Storage>> {
+        None
+    }
+}
+
+#[derive(Clone)]
+enum Data {
+    Owned(Buffer),
+    Stored(Arc<dyn Storage>),
+}
+
 /// A dense tensor that owns its elements. Equality compares bits.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
     shape: Dims,
-    data: Buffer,
+    data: Data,
 }
 
 impl Tensor {
@@ -49,12 +68,38 @@ impl Tensor {
     /// Takes over a buffer of row-major elements.
     pub fn from_buffer(dtype: DType, shape: &[usize], data: Buffer) -> Result<Self> {
         check_length(dtype, shape, data.len())?;
-        Ok(Self { dtype, shape: Dims::from_slice(shape), data })
+        Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Owned(data) })
+    }
+
+    /// A tensor whose elements `storage` gives when something first reads them.
+    pub fn from_storage(dtype: DType, shape: &[usize], storage: Arc<dyn Storage>) -> Result<Self> {
+        byte_size(dtype, shape)?;
+        Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Stored(storage) })
+    }
+
+    /// The storage that the tensor was made from, if it is a `T`.
+    pub fn storage<T: Storage>(&self) -> Option<&T> {
+        let Data::Stored(storage) = &self.data else { return None };
+        (&**storage as &dyn Any).downcast_ref()
+    }
+
+    /// The transpose of a matrix, if its [`Storage`] can give that without a copy.
+    pub fn stored_transpose(&self) -> Option<Self> {
+        let (Data::Stored(storage), &[rows, columns]) = (&self.data, self.shape()) else {
+            return None;
+        };
+        Self::from_storage(self.dtype, &[columns, rows], storage.transposed()?).ok()
+    }
+
+    /// The length of [`bytes`](Self::bytes), found without reading them.
+    pub fn byte_size(&self) -> usize {
+        elements(&self.shape) * self.dtype.size()
     }
 
     /// The same elements in another shape.
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-        Self::from_buffer(self.dtype, shape, self.data)
+        check_length(self.dtype, shape, self.byte_size())?;
+        Ok(Self { shape: Dims::from_slice(shape), ..self })
     }
 
     /// The element type.
@@ -72,12 +117,19 @@ impl Tensor {
     /// The elements as bytes.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        &self.data
+        match &self.data {
+            Data::Owned(buffer) => buffer,
+            Data::Stored(storage) => &storage.bytes()[..self.byte_size()],
+        }
     }
 
     /// The elements as writable bytes.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.data
+        if let Data::Stored(_) = self.data {
+            self.data = Data::Owned(Buffer::copy_of(self.bytes()).expect("out of memory"));
+        }
+        let Data::Owned(buffer) = &mut self.data else { unreachable!("it was just copied") };
+        buffer
     }
 
     /// The elements, if they are of type `T`.
@@ -88,19 +140,19 @@ impl Tensor {
     /// The writable elements, if they are of type `T`.
     pub fn as_mut_slice<T: Element + Pod>(&mut self) -> Result<&mut [T]> {
         check_type::<T>(self.dtype)?;
-        Ok(bytemuck::cast_slice_mut(&mut self.data))
+        Ok(bytemuck::cast_slice_mut(self.bytes_mut()))
     }
 
     /// Borrows the tensor.
     #[inline]
     pub fn view(&self) -> TensorView<'_> {
-        TensorView { dtype: self.dtype, shape: &self.shape, strides: &[], bytes: &self.data }
+        TensorView { dtype: self.dtype, shape: &self.shape, strides: &[], bytes: self.bytes() }
     }
 
     /// Lends the tensor's memory to receive an output.
     #[inline]
     pub fn view_mut(&mut self) -> TensorMut<'_> {
-        TensorMut { dtype: self.dtype, bytes: &mut self.data }
+        TensorMut { dtype: self.dtype, bytes: self.bytes_mut() }
     }
 
     /// The values of an integer or boolean tensor.

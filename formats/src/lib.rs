@@ -3,5 +3,6 @@
 pub mod files;
 pub mod onnx;
 mod packing;
+mod stream;
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor data is read as little-endian");

@@ -39,7 +39,7 @@ impl DeviceRuntime for CpuRuntime {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Buffer::zeroed(bytes)
+        Buffer::lasting(bytes)
     }
 
     fn stream(&self, threads: Option<usize>) -> Result<Box<dyn Stream>> {

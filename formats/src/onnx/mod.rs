@@ -13,10 +13,12 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 pub use node::OnnxNode;
-use prost::Message;
 use prost::bytes::Bytes;
+use prost::{DecodeError, Message};
 use stepwell_components::{Result, Tensor, bail, catch_panic, ensure, error};
 use stepwell_graph::{Graph, ValueId};
+
+use crate::stream;
 
 /// The versions of the default operator set whose meanings the reader knows.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
@@ -72,18 +74,17 @@ impl OnnxReader {
 
     /// Reads the model at `path`, with its external data.
     pub fn read_file(&self, path: &Path) -> Result<Graph> {
-        let read = || self.read(std::fs::read(path)?.into(), Some(path));
+        let read = || self.read(stream::decode_file(path)?, Some(path));
         read().map_err(|error| error.context(path.display()))
     }
 
     /// Reads a model that has no external data.
     pub fn read_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        self.read(Bytes::copy_from_slice(bytes), None)
+        self.read(stream::decode(bytes, bytes.len())?, None)
     }
 
-    fn read(&self, bytes: Bytes, path: Option<&Path>) -> Result<Graph> {
-        let model = proto::Model::decode(bytes)
-            .map_err(|error| error!(Format, "not an ONNX model: {error}"))?;
+    fn read(&self, model: Result<proto::Model, DecodeError>, path: Option<&Path>) -> Result<Graph> {
+        let model = model.map_err(|error| error!(Format, "not an ONNX model: {error}"))?;
         let Some(graph) = &model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
         let mut unknown = BTreeMap::new();
         self.find_unknown(graph, &mut unknown);

@@ -11,6 +11,7 @@ use stepwell_graph::ops::rules::sizes;
 
 use super::proto;
 use crate::packing::{packed_size, unpack};
+use crate::stream;
 
 /// ONNX's number for a type.
 pub(super) fn type_code(dtype: DType) -> i32 {
@@ -69,7 +70,7 @@ pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tenso
     let mut result = if tensor.location == 1 {
         read_external(tensor, dtype, &shape, owner)?
     } else if !tensor.raw.is_empty() {
-        unpack(dtype, &shape, &tensor.raw)?
+        stream::tensor(dtype, &shape, &tensor.raw)?
     } else {
         let bytes = match dtype {
             DType::F32 => low_bytes(&tensor.floats, dtype),
@@ -135,7 +136,7 @@ fn read_external(
             Format,
             "it has {size} bytes, too few for {bytes} at {offset}"
         );
-        let mut data = Buffer::zeroed(bytes as usize)?;
+        let mut data = Buffer::lasting(bytes as usize)?;
         file.seek(SeekFrom::Start(offset))?;
         file.read_exact(&mut data)?;
         if dtype.bits() < 8 {

@@ -12,11 +12,13 @@ mod editor;
 mod norms;
 mod ranks;
 mod simplify;
+mod weights;
 
 pub use chains::{fuse_chains, fuse_tails};
 pub use editor::Editor;
 pub use simplify::simplify;
 use stepwell_components::Result;
+pub use weights::Use;
 
 use crate::{Graph, Target};
 

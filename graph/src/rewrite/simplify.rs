@@ -11,6 +11,7 @@ use stepwell_components::op::{Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, Tensor, byte_size, catch_panic, ensure, evaluate};
 
 use super::Editor;
+use super::weights::swaps_axes;
 use crate::ops::{Binary, Cast, Concat, Identity, Merge, Unary};
 use crate::{Graph, Node, Scope, Target, ValueId};
 
@@ -40,7 +41,7 @@ pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
         node.scope = effective_scope(editor.graph(), node.scope);
         for input in &mut node.inputs {
             if let Some(small) =
-                editor.graph().constant(*input).filter(|c| c.bytes().len() <= SMALL_CONSTANT)
+                editor.graph().constant(*input).filter(|c| c.byte_size() <= SMALL_CONSTANT)
             {
                 let bytes = SmallVec::<[u8; SMALL_CONSTANT]>::from_slice(small.bytes());
                 let shape = Dims::from_slice(small.shape());
@@ -135,13 +136,17 @@ fn fold(
     resizer: &Resizer,
 ) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
     let values: Vec<_> = node.inputs.iter().map(|&input| graph.constant(input)).collect();
+    if let [Some(matrix)] = values[..]
+        && let Some(transposed) = matrix.stored_transpose().filter(|_| swaps_axes(node, matrix))
+    {
+        return Ok([Arc::new(transposed)].into());
+    }
     let inputs: Vec<TensorInfo<'_>> =
         values.iter().flatten().map(|&value| (&**value).into()).collect();
     let mut shapes = Shapes::new();
     node.op.infer(&inputs, &mut shapes)?;
 
-    let limit =
-        values.iter().flatten().map(|value| value.bytes().len()).sum::<usize>() + FOLD_GROWTH;
+    let limit = values.iter().flatten().map(|value| value.byte_size()).sum::<usize>() + FOLD_GROWTH;
     let mut outputs = Vec::new();
     for (&output, shape) in node.outputs.iter().zip(&shapes) {
         let dtype = graph.value(output).dtype;

@@ -105,7 +105,7 @@ fn results_are_bit_identical_on_any_number_of_threads() {
 }
 
 /// Applies `op` to `x` and `weights`, first as a constant and then as an input.
-fn with_constant_and_input(
+pub(crate) fn with_constant_and_input(
     engine: &Engine,
     op: impl Into<Op>,
     x: &Tensor,
@@ -178,13 +178,16 @@ fn weights_that_are_exactly_bf16_lose_nothing_at_half_width() {
             .unwrap()
             .iter_mut()
             .for_each(|weight| *weight = bf16::from_f32(*weight).into());
+        // The last column makes these need their full width, and is left out of the comparison.
+        let mut wide = weights.clone();
+        wide.as_mut_slice::<f32>().unwrap()[columns - 1] += 1e-4;
         for isa in InstructionSet::available() {
-            let [narrow, wide] = with_constant_and_input(
-                &Engine::new().with_instruction_set(isa),
-                ops::MatMul,
-                &noise(&[rows, depth], 0),
-                &weights,
-            );
+            let (engine, x) = (Engine::new().with_instruction_set(isa), noise(&[rows, depth], 0));
+            let [narrow, wide] = [&weights, &wide].map(|weights| {
+                let [product, _] = with_constant_and_input(&engine, ops::MatMul, &x, weights);
+                let rows = product.as_slice::<f32>().unwrap().chunks(columns);
+                rows.flat_map(|row| &row[..columns - 1]).copied().collect::<Vec<_>>()
+            });
             assert_eq!(narrow, wide);
         }
     }

@@ -9,6 +9,7 @@ mod onnx;
 mod overlap;
 mod plans;
 mod plugins;
+mod products;
 mod runtimes;
 mod state;
 mod steps;

@@ -1,6 +1,9 @@
 //! Convolution, as a product that reads each window of a channels-last image where it lies.
 
+use std::sync::Arc;
+
 use stepwell_components::kernel::Resize;
+use stepwell_components::task::Io;
 use stepwell_components::{DType, Dims, Layout, Result, byte_size, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{AxisWindow, Conv};
@@ -12,14 +15,20 @@ use crate::copy::{BoxCopy, Side};
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::Matrix;
 use crate::nest::{Nest, channels_last, in_order};
-use crate::product::{Axis, Packing, Product, Run, Start, Weights};
+use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Weights};
 
 struct ConvHead {
     isa: InstructionSet,
     op: Conv,
-    weights: Weights,
+    filters: Filters,
     has_bias: bool,
-    winograd: Option<winograd::Filter>,
+}
+
+enum Filters {
+    /// Constants that a product takes.
+    Packed(Arc<Packed>),
+    /// Those of a depthwise convolution, or any that are not constant.
+    Plain(Weights),
 }
 
 pub(super) fn head(
@@ -27,16 +36,30 @@ pub(super) fn head(
     op: &Conv,
     request: &KernelRequest<'_>,
 ) -> Result<Box<dyn Head>> {
-    let weights =
-        Weights::new(request, 1, |shape| (shape.len() > 2).then(|| packing(isa, op, shape)))?;
-    let winograd = winograd::Filter::new(isa, request).filter(|_| op.groups == 1);
-    Ok(Box::new(ConvHead {
-        isa,
-        op: op.clone(),
-        weights,
-        has_bias: request.dtypes.len() > 2,
-        winograd,
-    }))
+    let constant = request.constants[1]
+        .and_then(|tensor| Some((tensor, as_matrices(isa, op, tensor.shape())?)));
+    let filters = match constant {
+        Some((tensor, (packing, rows))) => {
+            Filters::Packed(Packed::shared(isa, request, (tensor, packing), rows)?)
+        }
+        None => Filters::Plain(Weights::new(request, 1, |shape| {
+            (shape.len() > 2).then(|| packing(isa, op, shape))
+        })?),
+    };
+    Ok(Box::new(ConvHead { isa, op: op.clone(), filters, has_bias: request.dtypes.len() > 2 }))
+}
+
+/// Where `weights` of this shape have the matrices that a product takes, and how its rows lie.
+pub(super) fn as_matrices(
+    isa: InstructionSet,
+    op: &Conv,
+    weights: &[usize],
+) -> Option<(Packing, Rows)> {
+    let is_product = weights.len() > 2 && !is_depthwise(op, weights);
+    (is_product && weights[0].is_multiple_of(op.groups)).then(|| {
+        let rows = if elements(&weights[2..]) == 1 { Rows::Contiguous } else { Rows::Gathered };
+        (packing(isa, op, weights), rows)
+    })
 }
 
 fn is_depthwise(op: &Conv, weights: &[usize]) -> bool {
@@ -58,21 +81,21 @@ impl Head for ConvHead {
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let (input, filter) = (resize.input(0), resize.input(1).shape);
         let windows = self.op.resolve(input.shape, filter)?;
-        if let Some(winograd) = &self.winograd
-            && let Some(plan) = winograd.plan(resize, shape, &windows)?
-        {
-            return Ok(plan);
-        }
-        let (packing, weights, has_bias) =
-            (packing(self.isa, &self.op, filter), self.weights.clone(), self.has_bias);
-        if is_depthwise(&self.op, filter) {
-            return Ok(depthwise::plan(
-                self.isa,
-                resize,
-                shape,
-                Geometry::new(&windows)?,
-                (packing, weights, has_bias),
-            ));
+        let (isa, has_bias, packing) =
+            (self.isa, self.has_bias, packing(self.isa, &self.op, filter));
+        match &self.filters {
+            Filters::Packed(filters) if self.op.groups == 1 => {
+                let filter = winograd::Filter { isa, direct: filters, has_bias };
+                if let Some(plan) = filter.plan(resize, shape, &windows)? {
+                    return Ok(plan);
+                }
+            }
+            Filters::Plain(weights) if is_depthwise(&self.op, filter) => {
+                let (geometry, filter) =
+                    (Geometry::new(&windows)?, (packing, weights.clone(), has_bias));
+                return Ok(depthwise::plan(isa, resize, shape, geometry, filter));
+            }
+            _ => {}
         }
 
         let image = Image::new(resize, &windows)?;
@@ -86,30 +109,71 @@ impl Head for ConvHead {
             &in_order(sizes.len()),
             &[[image.strides[0]].into_iter().chain(steps).collect()],
         );
-        let product = Product::new(self.isa, packing, starts, image.runs(&windows, channels))
-            .threaded(resize, groups);
-
-        let (rows, workspace) =
-            (elements(&sizes), weights.workspace(&packing) + image.padded_length());
-        let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
-            let mut workspace = &mut *workspace;
-            let packed = weights.get(&packing, io.input(1), &mut workspace);
-            let pixels = image.get(io.input(0), workspace);
-            let mut output = Matrix::new(output, rows, groups * width);
-            for group in 0..groups {
-                let columns = group * width..(group + 1) * width;
-                let start =
-                    if has_bias { Start::Bias(&io.input(2)[columns.clone()]) } else { Start::Zero };
-                let operands = (&pixels[group * channels..], packing.matrix(packed, group), start);
-                product.run(
-                    io.stream(),
-                    operands,
-                    output.part(0..rows, columns),
-                    (tail, (0, group * width)),
-                );
+        let (runs, rows) = (image.runs(&windows, channels), elements(&sizes));
+        let (order, padded) = (channels_last(shape.len()), image.padded_length());
+        let groups = Groups { count: groups, channels, rows, width, has_bias };
+        match &self.filters {
+            Filters::Packed(filters) => {
+                let product =
+                    filters.for_runs(&runs)?.times(starts, &runs).threaded(resize, groups.count);
+                let workspace = product.workspace() + padded;
+                let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+                    let (scratch, rest) = workspace.split_at_mut(product.workspace());
+                    let pixels = image.get(io.input(0), rest);
+                    groups.for_each(io, pixels, output, |operands, result, column| {
+                        product.run((io.stream(), scratch), operands, result, (tail, (0, column)));
+                    });
+                };
+                Ok(Plan { order, row_axes: 1, workspace, run: Box::new(run) })
             }
-        };
-        Ok(Plan { order: channels_last(shape.len()), row_axes: 1, workspace, run: Box::new(run) })
+            Filters::Plain(weights) => {
+                let product =
+                    Product::new(isa, packing, starts, runs).threaded(resize, groups.count);
+                let (workspace, weights) = (weights.workspace(&packing) + padded, weights.clone());
+                let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+                    let mut workspace = &mut *workspace;
+                    let packed = weights.get(&packing, io.input(1), &mut workspace);
+                    let pixels = image.get(io.input(0), workspace);
+                    groups.for_each(io, pixels, output, |(left, group, start), result, column| {
+                        let operands = (left, packing.matrix(packed, group), start);
+                        product.run(io.stream(), operands, result, (tail, (0, column)));
+                    });
+                };
+                Ok(Plan { order, row_axes: 1, workspace, run: Box::new(run) })
+            }
+        }
+    }
+}
+
+/// The groups of a convolution, each of which is a product of `rows` by `width`.
+struct Groups {
+    count: usize,
+    channels: usize,
+    rows: usize,
+    width: usize,
+    has_bias: bool,
+}
+
+impl Groups {
+    /// Calls `multiply((left, group, start), result, first_column)` for each group.
+    fn for_each(
+        &self,
+        io: &Io<'_>,
+        pixels: &[f32],
+        output: &mut [f32],
+        mut multiply: impl FnMut((&[f32], usize, Start<'_>), Matrix<'_>, usize),
+    ) {
+        let mut output = Matrix::new(output, self.rows, self.count * self.width);
+        for group in 0..self.count {
+            let columns = group * self.width..(group + 1) * self.width;
+            let start = if self.has_bias {
+                Start::Bias(&io.input(2)[columns.clone()])
+            } else {
+                Start::Zero
+            };
+            let operands = (&pixels[group * self.channels..], group, start);
+            multiply(operands, output.part(0..self.rows, columns), group * self.width);
+        }
     }
 }
 

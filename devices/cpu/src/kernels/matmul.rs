@@ -1,10 +1,12 @@
 //! MatMul.
 #![expect(unsafe_code, reason = "threads write the matrices of one batch")]
 
+use std::sync::Arc;
+
 use stepwell_components::device::SerialStream;
 use stepwell_components::kernel::Resize;
 use stepwell_components::op::TensorInfo;
-use stepwell_components::{Dims, Layout, Result, elements};
+use stepwell_components::{DType, Dims, Layout, Result, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::rules::broadcast_strides;
 
@@ -12,23 +14,26 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packing, Product, Run, Start, Weights, unpacked};
+use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, unpacked};
 use crate::simd::{Simd, dispatch};
 
 struct MatMulHead {
     isa: InstructionSet,
-    weights: Weights,
-    /// How the right operand is packed, if it is one constant matrix.
-    packing: Option<Packing>,
+    /// The right operand, if it is one constant matrix.
+    weights: Option<Arc<Packed>>,
 }
 
 pub(super) fn head(isa: InstructionSet, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
-    let packing = request.constants[1].and_then(|constant| {
-        let right = Stack::new(&TensorInfo::from(&**constant), 1)
-            .filter(|right| elements(&right.batch) == 1)?;
-        Some(right.packing(isa).narrowed_for(constant.as_slice().ok()?))
-    });
-    Ok(Box::new(MatMulHead { isa, weights: Weights::new(request, 1, |_| packing)?, packing }))
+    let constant =
+        request.constants[1].and_then(|tensor| Some((&**tensor, packing(isa, tensor.shape())?)));
+    let weights = constant.map(|constant| Packed::shared(isa, request, constant, Rows::Contiguous));
+    Ok(Box::new(MatMulHead { isa, weights: weights.transpose()? }))
+}
+
+/// Where a dense right operand of `shape` has its matrix, if it is only one.
+pub(super) fn packing(isa: InstructionSet, shape: &[usize]) -> Option<Packing> {
+    let right = Stack::new(&TensorInfo::dense(DType::F32, shape), 1)?;
+    (elements(&right.batch) == 1).then(|| right.packing(isa))
 }
 
 /// An operand as a stack of matrices.
@@ -79,10 +84,8 @@ impl Head for MatMulHead {
         let (left, right) =
             Stack::new(&left, 0).zip(Stack::new(right, 1)).expect("the shape rule refuses scalars");
         let batch = &shape[..left.batch.len().max(right.batch.len())];
-        let (packing, [(rows, row_stride), (depth, _)]) =
-            (self.packing.unwrap_or_else(|| right.packing(self.isa)), left.axes);
-        let (columns, order, weights) =
-            (packing.columns.length, in_order(shape.len()), self.weights.clone());
+        let (packing, [(rows, row_stride), (depth, _)]) = (right.packing(self.isa), left.axes);
+        let (columns, order) = (packing.columns.length, in_order(shape.len()));
 
         let items = Nest::new(
             batch,
@@ -91,7 +94,7 @@ impl Head for MatMulHead {
         );
         let rows_per_matrix = rows * elements(batch) / elements(&right.batch);
         let has_contiguous_axis = depth > 0 && right.axes.iter().any(|&(_, stride)| stride == 1);
-        if self.packing.is_none() && rows_per_matrix <= unpacked::MOST_ROWS && has_contiguous_axis {
+        if self.weights.is_none() && rows_per_matrix <= unpacked::MOST_ROWS && has_contiguous_axis {
             return Ok(Plan {
                 order,
                 row_axes,
@@ -104,22 +107,25 @@ impl Head for MatMulHead {
             let sizes: Dims = batch.iter().copied().chain([rows]).collect();
             let strides = left.strides_over(batch).into_iter().chain([row_stride]).collect();
             let starts = Nest::new(&sizes, &in_order(sizes.len()), &[strides]);
-            let whole = Run { offset: 0, depth: 0, length: depth };
-            let (product, rows) = (
-                Product::new(self.isa, packing, starts, [whole]).threaded(resize, 1),
-                elements(&sizes),
-            );
+            let (whole, rows) = (Run { offset: 0, depth: 0, length: depth }, elements(&sizes));
+            if let Some(weights) = &self.weights {
+                let product = weights.times(starts, &[whole]).threaded(resize, 1);
+                let workspace = product.workspace();
+                let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+                    let (operands, result) =
+                        ((io.input(0), 0, Start::Zero), Matrix::new(output, rows, columns));
+                    product.run((io.stream(), workspace), operands, result, (tail, (0, 0)));
+                };
+                return Ok(Plan { order, row_axes, workspace, run: Box::new(run) });
+            }
+            let product = Product::new(self.isa, packing, starts, [whole]).threaded(resize, 1);
             let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
-                let right = weights.get(&packing, io.input(1), &mut &mut *workspace);
-                let result = Matrix::new(output, rows, columns);
-                product.run(io.stream(), (io.input(0), right, Start::Zero), result, (tail, (0, 0)));
+                packing.pack(io.input(1), workspace);
+                let (operands, result) =
+                    ((io.input(0), &*workspace, Start::Zero), Matrix::new(output, rows, columns));
+                product.run(io.stream(), operands, result, (tail, (0, 0)));
             };
-            return Ok(Plan {
-                order,
-                row_axes,
-                workspace: self.weights.workspace(&packing),
-                run: Box::new(run),
-            });
+            return Ok(Plan { order, row_axes, workspace: packing.length(), run: Box::new(run) });
         }
 
         let (product, count) =

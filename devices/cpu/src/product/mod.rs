@@ -6,17 +6,21 @@
 //! tiled or threaded, so results do not depend on either.
 #![expect(unsafe_code, reason = "threads write interleaved parts of one result")]
 
+mod crossed;
+mod packed;
 mod packing;
+mod stowed;
 mod tile;
 pub(crate) mod unpacked;
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use smallvec::SmallVec;
 use stepwell_components::Dims;
 use stepwell_components::device::Stream;
 use stepwell_components::kernel::Resize;
 
+pub(crate) use self::packed::{BLOCK, Packed, PackedProduct, Rows};
 pub(crate) use self::packing::{Axis, Packing, Weights};
 pub(crate) use self::tile::Start;
 use self::tile::{Strip, TILE_ROWS};
@@ -102,17 +106,8 @@ impl Product {
 
     /// Shares the product between the threads. The task runs it `repeats` times.
     pub(crate) fn threaded(mut self, resize: &mut Resize<'_>, repeats: usize) -> Self {
-        let (panels, most_bands) = (self.panels(), self.rows.div_ceil(2 * TILE_ROWS));
-        self.blocks = resize.split(self.nanos(), panels * most_bands);
-        if self.blocks > 1 {
-            let workers = resize.workers(self.blocks);
-            // Thinner bands read the right operand more often, so only imbalance justifies them.
-            let is_even = |bands: &usize| {
-                (bands * panels).is_multiple_of(workers) || bands * panels >= 8 * workers
-            };
-            self.bands = (self.bands..=most_bands).find(is_even).unwrap_or(self.bands);
-            self.blocks = self.blocks.min(self.bands * panels);
-        }
+        let bands = self.bands..=self.rows.div_ceil(2 * TILE_ROWS);
+        (self.bands, self.blocks) = share_parts(resize, self.nanos(), bands, self.panels());
         resize.report(self.nanos().saturating_mul(repeats));
         self
     }
@@ -137,33 +132,20 @@ impl Product {
             let (mut starts, mut current_band) = ([0; BAND_ROWS + TILE_ROWS], 0..0);
             let own = share(parts, self.blocks, block);
             for part in own.clone() {
-                let band = whole_tiles(rows, self.bands, part / panels);
+                let band = whole_tiles::<TILE_ROWS>(rows, self.bands, part / panels);
                 if band != current_band {
-                    self.find_starts(band.clone(), &mut starts);
+                    find_starts(&self.starts, band.clone(), &mut starts);
                     current_band = band.clone();
                 }
                 let first = part % panels * self.packing.width;
                 let span = first..columns.min(first + self.packing.width);
                 // SAFETY: each pair of a band and a panel is one part, which one block has.
                 let mut piece = unsafe { result.shared_part(band.clone(), span.clone()) };
-                let start =
-                    if let Start::Bias(bias) = start { Start::Bias(&bias[span]) } else { start };
+                let start = start.within(&span);
                 let is_cold = part < own.start + panels || right.len() > RESIDENT_FLOATS;
                 let panel = Panel { right, first, start, fetch_next: is_cold };
                 let origin = (origin.0 + band.start, origin.1 + first);
                 self.run_panel(left, &starts[..band.len()], &panel, &mut piece, (tail, origin));
-            }
-        });
-    }
-
-    fn find_starts(&self, rows: Range<usize>, starts: &mut [usize]) {
-        let (nest, mut starts) = (&self.starts, starts.iter_mut());
-        nest.for_each_patch(rows, |first, lines, count| {
-            let corner = nest.offset(0, first);
-            for line in (0..lines).map(|line| corner + line * nest.row_stride(0)) {
-                (0..count)
-                    .zip(&mut starts)
-                    .for_each(|(index, start)| *start = line + index * nest.column_stride(0));
             }
         });
     }
@@ -194,7 +176,7 @@ impl Product {
             let upcoming = &upcoming[..upcoming.len().min(packing.floats(end - begin, width))];
             let start = if pass == 0 { start } else { Start::Existing };
             for index in 0..strips {
-                let rows = whole_tiles(starts.len(), strips, index);
+                let rows = whole_tiles::<TILE_ROWS>(starts.len(), strips, index);
                 let upcoming = &upcoming[share(upcoming.len(), strips, index)];
                 let strip = &Strip {
                     left,
@@ -225,10 +207,39 @@ struct Panel<'a> {
     fetch_next: bool,
 }
 
-/// Part `index` of `rows` cut into `parts`, between tiles.
-fn whole_tiles(rows: usize, parts: usize, index: usize) -> Range<usize> {
-    let tiles = share(rows.div_ceil(TILE_ROWS), parts, index);
-    rows.min(tiles.start * TILE_ROWS)..rows.min(tiles.end * TILE_ROWS)
+/// The number of bands, out of those allowed, and of blocks, for a product that takes `nanos`.
+fn share_parts(
+    resize: &mut Resize<'_>,
+    nanos: usize,
+    mut bands: RangeInclusive<usize>,
+    panels: usize,
+) -> (usize, usize) {
+    let (fewest, blocks) = (*bands.start(), resize.split(nanos, panels * bands.end()));
+    let workers = resize.workers(blocks);
+    // Thinner bands read the right operand more often, so only imbalance justifies them.
+    let is_even =
+        |bands: &usize| (bands * panels).is_multiple_of(workers) || bands * panels >= 8 * workers;
+    let bands = bands.find(is_even).unwrap_or(fewest);
+    (bands, blocks.min(bands * panels).max(1))
+}
+
+/// Fills `starts` with the offsets of these `rows`, which are elements of `nest`.
+fn find_starts(nest: &Nest, rows: Range<usize>, starts: &mut [usize]) {
+    let mut starts = starts.iter_mut();
+    nest.for_each_patch(rows, |first, lines, count| {
+        let corner = nest.offset(0, first);
+        for line in (0..lines).map(|line| corner + line * nest.row_stride(0)) {
+            (0..count)
+                .zip(&mut starts)
+                .for_each(|(index, start)| *start = line + index * nest.column_stride(0));
+        }
+    });
+}
+
+/// Part `index` of `rows` cut into `parts`, between tiles of `TILE` rows.
+fn whole_tiles<const TILE: usize>(rows: usize, parts: usize, index: usize) -> Range<usize> {
+    let tiles = share(rows.div_ceil(TILE), parts, index);
+    rows.min(tiles.start * TILE)..rows.min(tiles.end * TILE)
 }
 
 fn multiply(isa: InstructionSet, strip: &Strip<'_>, result: &mut Matrix<'_>) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use stepwell_components::{Buffer, DType, Result, byte_size};
 use stepwell_graph::KernelRequest;
 
+use super::BLOCK;
 use crate::InstructionSet;
 use crate::copy::copy_rectangle;
 use crate::nest::Grid;
@@ -46,9 +47,6 @@ impl Axis {
     }
 }
 
-/// The widest panel of any instruction set.
-const MAX_PANEL: usize = 64;
-
 /// How one or more matrices of a tensor are packed.
 ///
 /// A panel holds some columns, padded with zeros to whole vectors, for each depth in turn.
@@ -82,16 +80,28 @@ impl Packing {
         Self { matrices: (count, self.depth.length * self.columns.length), ..self }
     }
 
-    /// The same at half the size, if every value of `source` is exactly a `bf16`, as in a model
-    /// that was trained in that type and exported wider. It serves only products of one run.
-    pub(crate) fn narrowed_for(self, source: &[f32]) -> Self {
-        let is_narrow = |values: &[f32]| {
-            values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xFFFF == 0
-        };
-        Self {
-            is_paired: self.depth.length.is_multiple_of(2) && source.chunks(1024).all(is_narrow),
-            ..self
-        }
+    /// The same for other columns.
+    pub(super) fn with_columns(self, columns: Axis) -> Self {
+        Self { columns, ..self }
+    }
+
+    /// Whether each column of the one matrix is contiguous in the tensor.
+    pub(crate) fn is_column_major(&self) -> bool {
+        let [count, depth, _] = self.sizes();
+        (count, self.depth.stride(), self.columns.stride()) == (1, Some(1), Some(depth))
+    }
+
+    /// Where the transpose of a tensor that is just one matrix has that matrix.
+    pub(crate) fn in_transpose(self) -> Option<Self> {
+        let [count, depth, columns] = self.sizes();
+        let [down, across] = if self.is_column_major() { [columns, 1] } else { [1, depth] };
+        let (depth, columns) = (Axis::strided(depth, down), Axis::strided(columns, across));
+        (count == 1).then_some(Self { depth, columns, ..self })
+    }
+
+    /// The number of matrices, their depth and their columns.
+    pub(crate) fn sizes(&self) -> [usize; 3] {
+        [self.matrices.0, self.depth.length, self.columns.length]
     }
 
     /// The floats that hold `depth` rows of `columns`.
@@ -137,7 +147,7 @@ impl Packing {
                         let to = (&mut *panel, Grid::dense(width));
                         copy_rectangle((source, from), to, self.depth.length, count);
                     }
-                    _ => self.gather((source, first), left..left + count, panel),
+                    _ => self.gather((source, first), left..left + count, (panel, width)),
                 }
                 if count < width {
                     panel.chunks_exact_mut(width).for_each(|row| row[count..].fill(0.0));
@@ -146,10 +156,15 @@ impl Packing {
         }
     }
 
-    /// Fills `panel`, but for its padding, from `columns` of the matrix that starts at `first`.
-    fn gather(&self, (source, first): (&[f32], usize), columns: Range<usize>, panel: &mut [f32]) {
-        let (count, width) = (columns.len(), self.padded_width(columns.start));
-        let (mut offsets, mut second) = ([0; MAX_PANEL], [0.0; MAX_PANEL]);
+    /// Fills the start of each row of `panel` from `columns` of the matrix that starts at `first`.
+    fn gather(
+        &self,
+        (source, first): (&[f32], usize),
+        columns: Range<usize>,
+        (panel, width): (&mut [f32], usize),
+    ) {
+        let count = columns.len();
+        let (mut offsets, mut second) = ([0; BLOCK], [0.0; BLOCK]);
         let offsets = &mut offsets[..count];
         columns.zip(&mut *offsets).for_each(|(column, to)| *to = self.columns.offset(column));
         let contiguous = offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
@@ -172,8 +187,76 @@ impl Packing {
         }
     }
 
+    /// Gives back some `columns` of one panel of `matrix`, as rows that are `pitch` apart.
+    pub(super) fn unpack(
+        &self,
+        matrix: &[f32],
+        columns: Range<usize>,
+        (target, pitch): (&mut [f32], usize),
+    ) {
+        let left = columns.start - columns.start % self.width;
+        let panel = &matrix[self.floats(self.depth.length, left) + columns.start - left..];
+        for depth in 0..self.depth.length {
+            let stored = &panel[self.floats(depth, self.padded_width(left))..];
+            for (value, stored) in target[depth * pitch..][..columns.len()].iter_mut().zip(stored) {
+                *value = match (self.is_paired, depth % 2) {
+                    (false, _) => *stored,
+                    (true, 0) => f32::from_bits(stored.to_bits() << 16),
+                    (true, _) => f32::from_bits(stored.to_bits() & 0xFFFF_0000),
+                };
+            }
+        }
+    }
+
+    /// Copies some columns of a matrix to the start of each row of [`BLOCK`] floats of `block`.
+    pub(super) fn read_block(
+        &self,
+        source: &[f32],
+        (matrix, columns): (usize, Range<usize>),
+        block: &mut [f32],
+        spare: &mut Vec<f32>,
+    ) {
+        let (first, depth, count) = (matrix * self.matrices.1, self.depth.length, columns.len());
+        let from = |down, across| (source, Grid { first, down, across }.at(0, columns.start));
+        match (self.depth.stride(), self.columns.stride()) {
+            (Some(down), Some(across)) => {
+                copy_rectangle(from(down, across), (block, Grid::dense(BLOCK)), depth, count);
+            }
+            // Each column is contiguous in another order, as in a convolution's filters.
+            (None, Some(across)) if depth > 0 && self.depth.offset(depth - 1) == depth - 1 => {
+                spare.resize(block.len(), 0.0);
+                copy_rectangle(from(1, across), (spare, Grid::dense(BLOCK)), depth, count);
+                for (index, row) in block.chunks_exact_mut(BLOCK).enumerate() {
+                    row.copy_from_slice(&spare[self.depth.offset(index) * BLOCK..][..BLOCK]);
+                }
+            }
+            _ => self.gather((source, first), columns, (block, BLOCK)),
+        }
+    }
+
+    /// Fills the tensor `target` from blocks that `read((matrix, columns), (block, pitch))` gives.
+    pub(super) fn write_blocks(
+        &self,
+        target: &mut [f32],
+        mut read: impl FnMut((usize, Range<usize>), (&mut [f32], usize)),
+    ) {
+        let ([count, depth, columns], mut block) = (self.sizes(), Vec::new());
+        block.resize(depth * BLOCK, 0.0);
+        for (matrix, left) in
+            (0..count).flat_map(|at| (0..columns).step_by(BLOCK).map(move |left| (at, left)))
+        {
+            let (first, used) = (matrix * self.matrices.1, BLOCK.min(columns - left));
+            read((matrix, left..left + used), (&mut block, BLOCK));
+            let offsets: [_; BLOCK] = std::array::from_fn(|at| self.columns.offset(left + at));
+            for (index, row) in block.chunks_exact(BLOCK).enumerate() {
+                let target = &mut target[first + self.depth.offset(index)..];
+                row[..used].iter().zip(offsets).for_each(|(&value, offset)| target[offset] = value);
+            }
+        }
+    }
+
     pub(crate) fn to_buffer(self, source: &[f32]) -> Result<Buffer> {
-        let mut buffer = Buffer::zeroed(byte_size(DType::F32, &[self.length()])?)?;
+        let mut buffer = Buffer::lasting(byte_size(DType::F32, &[self.length()])?)?;
         self.pack(source, bytemuck::cast_slice_mut(&mut buffer));
         Ok(buffer)
     }

@@ -1,6 +1,8 @@
 //! The innermost loop of every product: a few rows times one panel, summed in registers.
 #![expect(unsafe_code, reason = "the inner loop cannot afford a bounds check for each load")]
 
+use std::ops::Range;
+
 use super::Run;
 use crate::matrix::Matrix;
 use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefetch, splat, store};
@@ -16,6 +18,14 @@ pub(crate) enum Start<'a> {
     Bias(&'a [f32]),
     /// What the result holds now.
     Existing,
+}
+
+impl Start<'_> {
+    /// The same for some of the columns.
+    #[inline]
+    pub(super) fn within(self, columns: &Range<usize>) -> Self {
+        if let Self::Bias(bias) = self { Self::Bias(&bias[columns.clone()]) } else { self }
+    }
 }
 
 /// Rows of the left operand, times one panel, over part of the depth.

@@ -82,6 +82,22 @@ impl InstructionSet {
         with_token!(self, simd => of(simd))
     }
 
+    /// Whether vector additions run beside multiply-adds instead of in their place, as they do on
+    /// AMD's processors from Zen 3 on.
+    pub(crate) fn has_spare_adders(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self.lanes() >= 8 {
+            static IS_ZEN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+                let (vendor, version) = (x86::__cpuid(0), x86::__cpuid(1).eax);
+                let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+                let family = (version >> 8 & 0xF) + (version >> 20 & 0xFF);
+                name.as_flattened() == b"AuthenticAMD" && family >= 0x19
+            });
+            return *IS_ZEN;
+        }
+        false
+    }
+
     /// The columns in a panel of packed weights.
     pub(crate) fn panel_width(self) -> usize {
         self.lanes() * with_token!(self, simd => panel_vectors(simd))
@@ -257,6 +273,45 @@ pub(crate) fn keep_first<S: Simd>(
         return vector;
     }
     S::mask32s::from_bitmask(simd, !(!0 << count)).select(vector, splat(simd, fill))
+}
+
+/// Adds `a * b` to `sum` in the register that `sum` has.
+///
+/// Where `a` and `b` are not needed afterwards, the compiler would write the result over one of
+/// them, and a loop with many sums would then move or spill them all on each turn.
+#[inline(always)]
+pub(crate) fn accumulate<S: Simd>(simd: S, sum: &mut Floats<S>, a: Floats<S>, b: Floats<S>) {
+    #[cfg(target_arch = "x86_64")]
+    macro_rules! in_place {
+        ($features:literal, $vector:ty, $class:ident) => {{
+            #[inline]
+            #[target_feature(enable = $features)]
+            unsafe fn apply(sum: *mut $vector, a: *const $vector, b: *const $vector) {
+                // SAFETY: the caller gives three whole vectors, and this touches only registers.
+                unsafe {
+                    let mut value = sum.read_unaligned();
+                    std::arch::asm!(
+                        "vfmadd231ps {}, {}, {}",
+                        inout($class) value,
+                        in($class) a.read_unaligned(),
+                        in($class) b.read_unaligned(),
+                        options(nomem, nostack, preserves_flags),
+                    );
+                    sum.write_unaligned(value);
+                }
+            }
+            let (a, b) = (a.as_slice().as_ptr().cast(), b.as_slice().as_ptr().cast());
+            // SAFETY: a token proves that its instructions exist, and its vectors are that wide.
+            unsafe { apply(sum.as_mut_slice().as_mut_ptr().cast(), a, b) }
+        }};
+    }
+    match simd.level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) => in_place!("avx512f", x86::__m512, zmm_reg),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) => in_place!("avx2,fma", x86::__m256, ymm_reg),
+        _ => *sum = a.mul_add(b, *sum),
+    }
 }
 
 /// Asks for the line at `address` to be brought into the second-level cache. It may be invalid.

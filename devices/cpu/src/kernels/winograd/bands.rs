@@ -14,12 +14,11 @@ use super::transforms::{combine, input_map, output_map};
 use crate::InstructionSet;
 use crate::head::Tail;
 use crate::matrix::{Matrix, share};
-use crate::product::{Product, Start};
+use crate::product::{PackedProduct, Start};
 use crate::simd::{Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store, write};
 
 pub(super) struct Operands<'a> {
     pub input: &'a [f32],
-    pub weights: &'a [f32],
     pub bias: Option<&'a [f32]>,
     pub output: Matrix<'a>,
     pub tail: &'a Tail<'a>,
@@ -43,7 +42,7 @@ pub(super) struct Bands<const N: usize, const M: usize> {
     pub band_blocks: usize,
     /// The floats of one tile's points, before and after the products.
     pub strides: [usize; 2],
-    pub product: Product,
+    pub product: PackedProduct,
     /// The number of parts that each phase is split into.
     pub inner: usize,
 }
@@ -60,7 +59,9 @@ impl<const N: usize, const M: usize> Bands<N, M> {
 
     pub(super) fn workspace(&self) -> Result<usize> {
         let before = byte_size(DType::U8, &[self.input_tiles(self.band_lines), self.strides[0]])?;
-        Ok(before + self.band_lines * self.line_tiles() * self.strides[1])
+        Ok(self.product.workspace()
+            + before
+            + self.band_lines * self.line_tiles() * self.strides[1])
     }
 
     pub(super) fn band(&self, number: usize) -> Band {
@@ -84,6 +85,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
         band: &Band,
         workspace: &mut [f32],
     ) {
+        let (scratch, workspace) = workspace.split_at_mut(self.product.workspace());
         let (before, after) =
             workspace.split_at_mut(self.input_tiles(self.band_lines) * self.strides[0]);
         let used = &mut before[..self.input_tiles(band.lines.len()) * self.strides[0]];
@@ -95,18 +97,9 @@ impl<const N: usize, const M: usize> Bands<N, M> {
             (band.lines.len() - 1) * self.line_tiles() + band.blocks.len() * self.along.dilation;
         let mut sums = Matrix::new(after, rows, self.strides[1]);
         for point in 0..N {
-            // The weights run on to those of the next point, which the product fetches ahead.
-            let (left, right) = (
-                &before[point * self.channels..],
-                &operands.weights[point * self.product.packing.matrix_length()..],
-            );
+            let operands = (&before[point * self.channels..], point, Start::Zero);
             let result = sums.part(0..rows, point * self.filters..(point + 1) * self.filters);
-            self.product.run(
-                stream,
-                (left, right, Start::Zero),
-                result,
-                (&Tail::default(), (0, 0)),
-            );
+            self.product.run((stream, scratch), operands, result, (&Tail::default(), (0, 0)));
         }
 
         let batch = Tail::BATCH_FLOATS.div_ceil(M * self.along.dilation * self.filters);

@@ -1,4 +1,5 @@
-//! Convolution with fewer multiplications along one axis, by Winograd's method.
+//! Convolution with fewer multiplications by Winograd's method: along one axis here, and along
+//! two in [`squares`].
 //!
 //! A *tile* is `M` outputs of a line, one dilation apart, and the `N` inputs that they read. The
 //! inputs of each tile are mapped to `N` points, one product a point sums over channels and over
@@ -7,14 +8,15 @@
 //! three phases while it is in cache.
 
 mod bands;
+mod squares;
 mod transforms;
 
-use std::sync::{Arc, OnceLock};
+use std::ops::Range;
+use std::sync::Arc;
 
-use stepwell_components::device::{PreparedWeights, SerialStream};
+use stepwell_components::device::SerialStream;
 use stepwell_components::kernel::Resize;
-use stepwell_components::{Buffer, DType, Dims, Layout, Result, Tensor};
-use stepwell_graph::KernelRequest;
+use stepwell_components::{Dims, Layout, Result, elements};
 use stepwell_graph::ops::AxisWindow;
 
 use self::bands::{Bands, Operands};
@@ -23,8 +25,8 @@ use crate::InstructionSet;
 use crate::head::{Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, channels_last};
-use crate::product::{Axis, Packing, Product, Run};
-use crate::simd::MAX_LANES;
+use crate::product::{BLOCK, Packed, Rows, Run};
+use crate::simd::{MAX_LANES, Simd, dispatch};
 
 /// With fewer channels, the maps cost what the products save.
 const LEAST_CHANNELS: usize = 32;
@@ -39,26 +41,14 @@ const BAND_FLOATS: usize = 48 << 10;
 const RESIDENT_FLOATS: usize = 96 << 10;
 
 /// A convolution's constant weights, which are mapped when a shape first needs that.
-pub(super) struct Filter {
-    isa: InstructionSet,
-    weights: Arc<Tensor>,
-    store: Arc<PreparedWeights>,
-    mapped: OnceLock<Arc<Buffer>>,
-    has_bias: bool,
+pub(super) struct Filter<'a> {
+    pub isa: InstructionSet,
+    /// As the direct product takes them: each depth is a tap and then a channel.
+    pub direct: &'a Packed,
+    pub has_bias: bool,
 }
 
-impl Filter {
-    pub(super) fn new(isa: InstructionSet, request: &KernelRequest<'_>) -> Option<Self> {
-        let (weights, store) = (Arc::clone(request.constants[1]?), Arc::clone(request.weights));
-        Some(Self {
-            isa,
-            weights,
-            store,
-            mapped: OnceLock::new(),
-            has_bias: request.dtypes.len() > 2,
-        })
-    }
-
+impl Filter<'_> {
     /// Plans a convolution of one group, if this method pays for it.
     pub(super) fn plan(
         &self,
@@ -79,6 +69,9 @@ impl Filter {
         match along.taps {
             _ if along.stride != 1 || resize.input(0).shape[1].min(shape[1]) < LEAST_CHANNELS => {
                 Ok(None)
+            }
+            3 if squares::suits(across, along) => {
+                squares::plan(self, resize, shape, [across, along]).map(Some)
             }
             3 => self.plan_tiles::<6, 4>(resize, shape, across, along),
             5 => self.plan_tiles::<8, 4>(resize, shape, across, along),
@@ -101,13 +94,18 @@ impl Filter {
             return Ok(None);
         }
         resize.require(0, Layout::packed(input, &channels_last(input.len())));
-        let depth = Axis::nested((across.taps, 1), (channels, across.taps));
-        let packing =
-            Packing::new(self.isa, depth, Axis::strided(filters, depth.length)).repeated(N);
-        let weights = self.mapped(&packing, N, along.taps)?;
+        // Each point has a matrix with a depth for each tap across, and each channel.
+        let rows = if across.taps == 1 { Rows::Contiguous } else { Rows::Gathered };
+        let map = |point| filter_map(point, N, along.taps);
+        let weights =
+            self.mapped("lines", (channels, rows), &(0..N).map(map).collect::<Vec<_>>())?;
 
-        let (band_lines, band_blocks) =
-            band_size(N * (channels + filters), packing.length(), (across, along), blocks);
+        let (band_lines, band_blocks) = band_size(
+            N * (channels + filters),
+            elements(&weights.sizes()),
+            (across, along),
+            blocks,
+        );
         // The padding keeps the rows of a product in different cache sets.
         let strides =
             [channels, filters].map(|width| (N * width).next_multiple_of(MAX_LANES) + MAX_LANES);
@@ -122,7 +120,7 @@ impl Filter {
             depth: tap * channels,
             length: channels,
         });
-        let mut product = Product::new(self.isa, packing, starts, runs);
+        let mut product = weights.times(starts, &runs.collect::<Vec<_>>());
 
         // Threads take whole bands if there are enough, and otherwise share each phase.
         let count = shape[0] * across.output.div_ceil(band_lines) * blocks.div_ceil(band_blocks);
@@ -153,10 +151,9 @@ impl Filter {
 
         let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
             let (rows, bias) = (output.len() / filters, has_bias.then(|| io.input(2)));
-            let (input, weights, output) =
-                (io.input(0), bytemuck::cast_slice(&weights), Matrix::new(output, rows, filters));
+            let (input, output) = (io.input(0), Matrix::new(output, rows, filters));
             let (operands, stream) = (
-                Operands { input, weights, bias, output, tail },
+                Operands { input, bias, output, tail },
                 if inner > 1 { io.stream() } else { &SerialStream },
             );
             io.stream().for_each_block(outer, workspace, |block, workspace| {
@@ -172,32 +169,53 @@ impl Filter {
         }))
     }
 
-    /// One packed matrix for each of the `points`.
-    fn mapped(&self, packing: &Packing, points: usize, taps: usize) -> Result<Arc<Buffer>> {
-        if let Some(mapped) = self.mapped.get() {
-            return Ok(Arc::clone(mapped));
-        }
-        let prepare = || {
-            let (filters, mut matrices) = (
-                self.weights.as_slice::<f32>()?,
-                Tensor::zeros(DType::F32, &[points, packing.depth.length, packing.columns.length])?,
-            );
-            for (point, matrix) in
-                matrices.as_mut_slice::<f32>()?.chunks_exact_mut(filters.len() / taps).enumerate()
+    /// The weights called `name`, with one matrix for each of `maps`. A map has a factor for each
+    /// of a run of taps, and the matrix has `channels` depths for each such run.
+    fn mapped(
+        &self,
+        name: &'static str,
+        (channels, rows): (usize, Rows),
+        maps: &[Vec<f64>],
+    ) -> Result<Arc<Packed>> {
+        let ([_, depth, filters], taps) = (self.direct.sizes(), maps[0].len());
+        self.direct.derived(name, || {
+            let mut direct = vec![0.0; depth * filters.next_multiple_of(BLOCK)];
+            for (first, block) in (0..filters).step_by(BLOCK).zip(direct.chunks_mut(depth * BLOCK))
             {
-                let map = filter_map(point, points, taps);
-                for (value, filter) in matrix.iter_mut().zip(filters.chunks_exact(taps)) {
-                    *value = filter
-                        .iter()
-                        .zip(&map)
-                        .map(|(&weight, factor)| f64::from(weight) * factor)
-                        .sum::<f64>() as f32;
+                self.direct.unpack((0, first..filters.min(first + BLOCK)), (block, BLOCK));
+            }
+            let fill = |point: usize, columns: Range<usize>, block: &mut [f32]| {
+                let (direct, map) = (direct[columns.start * depth..].as_chunks().0, &maps[point]);
+                let block = block.as_chunks_mut().0;
+                dispatch!(self.isa, simd => map_filters(simd, direct, (map, channels), block));
+            };
+            Packed::new(self.isa, [maps.len(), depth / taps, filters], (rows, false), fill)
+        })
+    }
+}
+
+/// Sums in `f64`, so that each mapped weight is rounded once.
+#[inline(always)]
+fn map_filters<S: Simd>(
+    _: S,
+    direct: &[[f32; BLOCK]],
+    (map, channels): (&[f64], usize),
+    mapped: &mut [[f32; BLOCK]],
+) {
+    for (direct, mapped) in direct.chunks(map.len() * channels).zip(mapped.chunks_mut(channels)) {
+        for (channel, row) in mapped.iter_mut().enumerate() {
+            let mut sums = [0.0; BLOCK];
+            for (tap, &factor) in map.iter().enumerate() {
+                if factor != 0.0 {
+                    for (sum, &weight) in sums.iter_mut().zip(&direct[tap * channels + channel]) {
+                        *sum += f64::from(weight) * factor;
+                    }
                 }
             }
-            packing.to_buffer(matrices.as_slice()?)
-        };
-        let mapped = self.store.get_or_prepare(&self.weights, ("winograd", packing), prepare)?;
-        Ok(Arc::clone(self.mapped.get_or_init(|| mapped)))
+            for (value, sum) in row.iter_mut().zip(&sums) {
+                *value = *sum as f32;
+            }
+        }
     }
 }
 

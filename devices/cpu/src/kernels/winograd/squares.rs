@@ -1,0 +1,259 @@
+//! Winograd's method along both axes of a 3 by 3 filter: a quarter of the multiplications.
+//!
+//! A *tile* is 4 by 4 outputs and the 6 by 6 inputs that they read. Tiles are numbered through the
+//! batch, and a *band* of them goes through all three phases while it is in cache.
+#![expect(unsafe_code, reason = "threads write parts of one result, and maps skip bounds checks")]
+
+use std::ops::Range;
+
+use stepwell_components::device::{SerialStream, Stream};
+use stepwell_components::kernel::Resize;
+use stepwell_components::{Layout, Result};
+use stepwell_graph::ops::AxisWindow;
+
+use super::Filter;
+use super::bands::Operands;
+use super::transforms::{combine, filter_map, input_map, output_map};
+use crate::InstructionSet;
+use crate::head::{Launch, Plan, Tail};
+use crate::matrix::{Matrix, share};
+use crate::nest::{Nest, channels_last};
+use crate::product::{PackedProduct, Rows, Run, Start};
+use crate::simd::{MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store};
+
+/// The inputs and the outputs along one side of a tile.
+const N: usize = 6;
+const M: usize = 4;
+
+const POINTS: usize = N * N;
+
+/// With fewer tiles in an image, reading four times the weights costs what the products save.
+const LEAST_TILES: usize = 16;
+
+/// The most tiles in a band.
+const BAND_TILES: usize = 32;
+
+/// Whether the method applies to these windows, and beats that along one axis.
+pub(super) fn suits(across: AxisWindow, along: AxisWindow) -> bool {
+    let is_plain = |window: AxisWindow| (window.taps, window.stride, window.dilation) == (3, 1, 1);
+    let lines = across.output.div_ceil(M);
+    is_plain(across)
+        && is_plain(along)
+        && lines * along.output.div_ceil(M) >= LEAST_TILES
+        && 4 * N * lines <= 3 * across.taps * across.output
+}
+
+pub(super) fn plan(
+    filter: &Filter<'_>,
+    resize: &mut Resize<'_>,
+    shape: &[usize],
+    windows: [AxisWindow; 2],
+) -> Result<Plan> {
+    let input = resize.input(0).shape;
+    resize.require(0, Layout::packed(input, &channels_last(input.len())));
+    let (channels, filters) = (input[1], shape[1]);
+    let map = |point: usize| {
+        let [across, along] = [point / N, point % N].map(|point| filter_map(point, N, 3));
+        across.iter().flat_map(|a| along.iter().map(move |b| a * b)).collect()
+    };
+    let maps: Vec<_> = (0..POINTS).map(map).collect();
+    let weights = filter.mapped("squares", (channels, Rows::Contiguous), &maps)?;
+
+    let grid = windows.map(|window| window.output.div_ceil(M));
+    let tiles = shape[0] * grid[0] * grid[1];
+    let bands = tiles.div_ceil(BAND_TILES);
+    // The padding keeps the rows of a product in different cache sets.
+    let strides =
+        [channels, filters].map(|width| (POINTS * width).next_multiple_of(MAX_LANES) + MAX_LANES);
+    let band_tiles = tiles.div_ceil(bands);
+    let starts = Nest::new(&[band_tiles], &[0], &[[strides[0]][..].into()]);
+    let product = weights.times(starts, &[Run { offset: 0, depth: 0, length: channels }]);
+
+    // Threads take whole bands if there are enough, and otherwise share each phase.
+    let split = resize.split(product.nanos().saturating_mul(POINTS * bands), usize::MAX);
+    let workers = resize.workers(split);
+    let takes_bands = bands.is_multiple_of(workers) || bands >= 4 * workers;
+    let (outer, inner) = if takes_bands { (split.min(bands), 1) } else { (1, split.min(POINTS)) };
+    let points = band_tiles * (strides[0] + strides[1]);
+    let workspace = (points + product.workspace() * resize.workers(inner)) * resize.workers(outer);
+
+    let (isa, has_bias) = (filter.isa, filter.has_bias);
+    let squares = Squares { isa, windows, grid, channels, filters, strides, product, inner };
+    let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
+        let (rows, bias) = (output.len() / filters, has_bias.then(|| io.input(2)));
+        let output = Matrix::new(output, rows, filters);
+        let operands = Operands { input: io.input(0), bias, output, tail };
+        let stream = if inner > 1 { io.stream() } else { &SerialStream };
+        io.stream().for_each_block(outer, workspace, |block, workspace| {
+            let (points, scratch) = workspace.split_at_mut(points);
+            for band in share(bands, outer, block) {
+                squares.run((stream, scratch), &operands, share(tiles, bands, band), points);
+            }
+        });
+    };
+    Ok(Plan { order: channels_last(shape.len()), row_axes: 1, workspace, run: Box::new(run) })
+}
+
+struct Squares {
+    isa: InstructionSet,
+    windows: [AxisWindow; 2],
+    /// The tiles down and along an image.
+    grid: [usize; 2],
+    channels: usize,
+    filters: usize,
+    /// The floats of one tile's points, before and after the products.
+    strides: [usize; 2],
+    product: PackedProduct,
+    /// The number of parts that each phase is split into.
+    inner: usize,
+}
+
+impl Squares {
+    /// The image of tile `number`, and the line and the column of its first output.
+    #[inline(always)]
+    fn place(&self, number: usize) -> [usize; 3] {
+        let [down, along] = self.grid;
+        [number / along / down, number / along % down * M, number % along * M]
+    }
+
+    fn run(
+        &self,
+        (stream, scratch): (&dyn Stream, &mut [f32]),
+        operands: &Operands<'_>,
+        band: Range<usize>,
+        points: &mut [f32],
+    ) {
+        let (before, after) = points.split_at_mut(band.len() * self.strides[0]);
+        stream.for_each_run(self.inner, before, self.strides[0], |first, tiles| {
+            let tiles = (band.start + first..).zip(tiles.chunks_exact_mut(self.strides[0]));
+            dispatch!(self.isa, simd => for (number, tile) in tiles {
+                self.map_input(simd, operands.input, number, tile);
+            });
+        });
+
+        let sums = Matrix::new(after, band.len(), self.strides[1]);
+        stream.for_each_block(self.inner, scratch, |part, scratch| {
+            for point in share(POINTS, self.inner, part) {
+                let columns = point * self.filters..(point + 1) * self.filters;
+                // SAFETY: each point is in one part, and has columns of its own.
+                let result = unsafe { sums.shared_part(0..band.len(), columns) };
+                let operands = (&before[point * self.channels..], point, Start::Zero);
+                let plain = (&Tail::default(), (0, 0));
+                self.product.run((&SerialStream, scratch), operands, result, plain);
+            }
+        });
+
+        let (after, together) = (&*after, Tail::BATCH_FLOATS.div_ceil(M * M * self.filters));
+        stream.for_each_block::<()>(self.inner, &mut [], |part, _| {
+            let mut tiles = share(band.len(), self.inner, part);
+            while !tiles.is_empty() {
+                let first = band.start + tiles.start;
+                let count = together.min(tiles.len()).min(self.grid[1] - first % self.grid[1]);
+                let sums = &after[tiles.start * self.strides[1]..][..count * self.strides[1]];
+                self.finish(operands, first, sums);
+                tiles.start += count;
+            }
+        });
+    }
+
+    /// Maps the inputs of tile `number` to its points. Padding reads as zeros.
+    #[inline(always)]
+    fn map_input<S: Simd>(&self, simd: S, input: &[f32], number: usize, tile: &mut [f32]) {
+        let (&Self { windows: [across, along], channels, .. }, map) =
+            (self, const { input_map::<N>() });
+        let [image, top, left] = self.place(number);
+        let mut pixels = [[None; N]; N];
+        for (y, line) in (top..).zip(&mut pixels) {
+            for (x, pixel) in (left..).zip(line) {
+                let (y, x) = (y.wrapping_sub(across.before), x.wrapping_sub(along.before));
+                if y < across.input && x < along.input {
+                    let first = ((image * across.input + y) * along.input + x) * channels;
+                    *pixel = std::ptr::NonNull::new(input[first..][..channels].as_ptr().cast_mut());
+                }
+            }
+        }
+        let tile = tile[..POINTS * channels].as_mut_ptr();
+        for_each_vector!(S, channels, |at, count| {
+            let mut lines = [[splat(simd, 0.0); N]; N];
+            for (line, pixels) in pixels.iter().enumerate() {
+                let mut values = [splat(simd, 0.0); N];
+                for (value, pixel) in values.iter_mut().zip(pixels) {
+                    if let Some(pixel) = pixel {
+                        // SAFETY: the pixel is a slice of `channels` floats.
+                        *value = unsafe { load(simd, pixel.as_ptr().add(at), count) };
+                    }
+                }
+                for (column, row) in map.iter().enumerate() {
+                    lines[column][line] = combine(simd, row, &values);
+                }
+            }
+            for (column, values) in lines.iter().enumerate() {
+                for (line, row) in map.iter().enumerate() {
+                    let offset = (line * N + column) * channels + at;
+                    // SAFETY: the tile has `channels` floats for each point.
+                    unsafe { store(simd, combine(simd, row, values), tile.add(offset), count) };
+                }
+            }
+        });
+    }
+
+    /// Maps the `sums` of some tiles of one row of them back, from tile number `first` on.
+    fn finish(&self, operands: &Operands<'_>, first: usize, sums: &[f32]) {
+        let ([across, along], [image, top, left]) = (self.windows, self.place(first));
+        let width = (sums.len() / self.strides[1] * M).min(along.output - left);
+        let pixel = |line: usize| (image * across.output + top + line) * along.output + left;
+        let height = M.min(across.output - top);
+        let mut lines: [_; M] = std::array::from_fn(|line| {
+            let pixels = if line < height { pixel(line)..pixel(line) + width } else { 0..0 };
+            // SAFETY: each tile is finished once, and has pixels of its own.
+            unsafe { operands.output.shared_part(pixels, 0..self.filters) }
+        });
+        let (tiles, target) = (sums.chunks_exact(self.strides[1]).enumerate(), &mut lines);
+        dispatch!(self.isa, simd => for (index, tile) in tiles {
+            self.map_output(simd, (tile, operands.bias), index * M, target);
+        });
+        for (line, part) in lines[..height].iter_mut().enumerate() {
+            operands.tail.apply(pixel(line), 0, part);
+        }
+    }
+
+    /// Fills those pixels of `lines` that one tile has, from number `left` on.
+    #[inline(always)]
+    fn map_output<S: Simd>(
+        &self,
+        simd: S,
+        (tile, bias): (&[f32], Option<&[f32]>),
+        left: usize,
+        lines: &mut [Matrix<'_>; M],
+    ) {
+        let (filters, map) = (self.filters, const { output_map::<N, M>() });
+        let tile = tile[..POINTS * filters].as_ptr();
+        for_each_vector!(S, filters, |at, count| {
+            let mut rows = [[splat(simd, 0.0); N]; M];
+            for column in 0..N {
+                let mut values = [splat(simd, 0.0); N];
+                for (line, value) in values.iter_mut().enumerate() {
+                    let offset = (line * N + column) * filters + at;
+                    // SAFETY: the tile has `filters` floats for each point.
+                    *value = unsafe { load(simd, tile.add(offset), count) };
+                }
+                for (values_of_line, row) in rows.iter_mut().zip(&map) {
+                    values_of_line[column] = combine(simd, row, &values);
+                }
+            }
+            let bias =
+                if let Some(bias) = bias { read(simd, bias, at, count) } else { splat(simd, 0.0) };
+            for (line, values) in lines.iter_mut().zip(&rows) {
+                for (column, row) in map.iter().enumerate() {
+                    if left + column < line.rows() {
+                        let to = line.row(left + column).as_mut_ptr();
+                        // SAFETY: the pixel has `filters` floats.
+                        unsafe {
+                            store(simd, combine(simd, row, values) + bias, to.add(at), count)
+                        };
+                    }
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,199 @@
+//! A product with two thirds of the multiplications, for processors whose adders would stand idle.
+//!
+//! It rests on Winograd's identity for inner products:
+//!
+//! ```text
+//! a1 b1 + a2 b2 = (a1 + b2) (a2 + b1) - a1 a2 - b1 b2
+//! ```
+//!
+//! The last two terms belong to one row or to one column, so their sums, the *excess*, are found
+//! once. The depth is cut into thirds. Each *step* crosses a depth of the first with one of the
+//! second, and multiplies one of the third plainly: two additions and two multiply-adds do the
+//! work of three multiply-adds.
+//!
+//! Two things keep the rounding errors as small as the plain product's. Each row and each column
+//! is scaled by a power of two, so that both kinds of excess are of the size of the result. And
+//! every other depth of the second third changes sign in both operands, so that the excess of
+//! positive data does not build up. A row that is not finite, or is too large or too small to
+//! scale, is multiplied plainly. Each result thus depends on its own row and column alone.
+#![expect(unsafe_code, reason = "threads write interleaved parts of one result")]
+
+mod panels;
+mod rows;
+mod tile;
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use stepwell_components::device::Stream;
+use stepwell_components::kernel::Resize;
+
+pub(crate) use self::panels::Format;
+use self::rows::{ROW_FLOATS, Thirds};
+use self::tile::{Fetch, Tiles};
+use super::{Run, Start, find_starts, into_passes, share_parts, whole_tiles};
+use crate::InstructionSet;
+use crate::head::Tail;
+use crate::matrix::{Matrix, share};
+use crate::nest::Nest;
+use crate::simd::{MAX_LANES, Simd, dispatch};
+
+/// The most steps in a *slice* of the depth. Each slice is a product of its own, added to the last.
+const MOST_STEPS: usize = 256;
+
+/// Bands are cut at multiples of this many rows, which is whole tiles on every instruction set.
+const GRAIN_ROWS: usize = 8;
+
+/// The most floats in a band of rows, which stays in the second-level cache while panels go by.
+const BAND_FLOATS: usize = 104 << 10;
+
+/// The most rows in a band.
+const BAND_ROWS: usize = 256;
+
+/// A slice of up to this many floats stays in the second-level cache as a whole. Bands are then
+/// short, and it is the next band that is fetched ahead.
+const RESIDENT_FLOATS: usize = 80 << 10;
+
+/// The rows in such a band.
+const SHORT_BAND_ROWS: usize = 32;
+
+/// The floats of the result that are computed before the tail takes them.
+const TAIL_FLOATS: usize = 16 << 10;
+
+/// The power of two that brings the `excess` of a row or a column, summed without signs, to about
+/// 2^40, and its inverse. `total` is the sum of the sizes of its elements.
+#[inline(always)]
+fn balance(excess: f32, total: f32) -> (f32, f32) {
+    // Where few elements meet, the excess says nothing about the size.
+    let least = total * (1.0 / 4096.0);
+    let halved = (excess.max(least * least).to_bits() >> 23).div_ceil(2);
+    (f32::from_bits((211 - halved) << 23), f32::from_bits((43 + halved) << 23))
+}
+
+/// A crossed product of known sizes.
+#[derive(Clone)]
+pub(crate) struct CrossedProduct {
+    isa: InstructionSet,
+    format: Format,
+    /// Its elements are the starts of the rows.
+    starts: Nest,
+    rows: usize,
+    slices: SmallVec<[Thirds; 1]>,
+    is_resident: bool,
+    bands: usize,
+    blocks: usize,
+    workers: usize,
+}
+
+impl CrossedProduct {
+    /// A product whose rows start at the elements of `starts`. The `runs` cover the depth in order.
+    pub(crate) fn new(isa: InstructionSet, format: Format, starts: Nest, runs: &[Run]) -> Self {
+        let (rows, depth) = (starts.rows() * starts.columns(), format.depths(0).len());
+        let is_resident = format.length() <= RESIDENT_FLOATS;
+        let band = if is_resident { SHORT_BAND_ROWS } else { (BAND_FLOATS / depth).min(BAND_ROWS) };
+        let runs = &into_passes(runs.iter().copied(), usize::MAX)[0];
+        let slices =
+            (0..format.slices()).map(|slice| Thirds::new(format.depths(slice), runs)).collect();
+        let bands = rows.div_ceil(band - band % GRAIN_ROWS);
+        Self { isa, format, starts, rows, slices, is_resident, bands, blocks: 1, workers: 1 }
+    }
+
+    /// The estimated time, from the arithmetic and from reading the right operand once.
+    pub(crate) fn nanos(&self) -> usize {
+        (self.format.depth * self.format.columns).saturating_mul(self.rows.max(6))
+            / (10 * self.isa.lanes())
+    }
+
+    /// Shares the product between the threads. The task runs it `repeats` times.
+    pub(crate) fn threaded(mut self, resize: &mut Resize<'_>, repeats: usize) -> Self {
+        let bands = self.bands..=self.rows.div_ceil(2 * GRAIN_ROWS);
+        (self.bands, self.blocks) = share_parts(resize, self.nanos(), bands, self.format.panels());
+        self.workers = resize.workers(self.blocks);
+        resize.report(self.nanos().saturating_mul(repeats));
+        self
+    }
+
+    /// The floats of workspace that [`run`](Self::run) takes: for each worker, the number of the
+    /// band that it has scaled, and that band.
+    pub(crate) fn workspace(&self) -> usize {
+        let band = whole_tiles::<GRAIN_ROWS>(self.rows, self.bands, 0).len();
+        (MAX_LANES + band * ROW_FLOATS).next_multiple_of(MAX_LANES) * self.workers
+    }
+
+    /// As [`Product::run`](super::Product::run).
+    pub(crate) fn run(
+        &self,
+        (stream, workspace): (&dyn Stream, &mut [f32]),
+        (left, right, start): (&[f32], &[f32], Start<'_>),
+        result: Matrix<'_>,
+        (tail, origin): (&Tail<'_>, (usize, usize)),
+    ) {
+        assert!(result.rows() <= self.rows && result.columns() == self.format.columns);
+        let (panels, length) = (self.format.panels(), self.workspace());
+        let workspace = &mut workspace[..length];
+        for (slice, thirds) in self.slices.iter().enumerate() {
+            let is_last = slice + 1 == self.slices.len();
+            let start = if slice == 0 { start } else { Start::Existing };
+            let right = &right[self.format.slice(slice)];
+            workspace.chunks_exact_mut(length / self.workers).for_each(|own| own[0] = f32::NAN);
+            stream.for_each_block(self.blocks, workspace, |block, own| {
+                let mut parts = share(self.bands * panels, self.blocks, block);
+                while !parts.is_empty() {
+                    let (number, first) = (parts.start / panels, parts.start % panels);
+                    let last = panels.min(first + parts.len());
+                    parts.start += last - first;
+                    let rows = whole_tiles::<GRAIN_ROWS>(result.rows(), self.bands, number);
+                    if rows.is_empty() {
+                        continue;
+                    }
+                    let (scaled, next_band) = self.scale(left, thirds, (number, rows.clone()), own);
+                    let tiles = Tiles { rows: scaled, steps: thirds.steps, format: &self.format };
+                    let mut fetch = match self.is_resident && number > 0 {
+                        true => Fetch::of(next_band, (last - first) * tiles.steps_a_panel()),
+                        false => tiles.fetch_after(right, first),
+                    };
+                    let together = (TAIL_FLOATS / (rows.len() * self.format.width)).max(4);
+                    for first in (first..last).step_by(together) {
+                        let columns = self.format.columns_of(first..last.min(first + together));
+                        // SAFETY: each pair of a band and a panel is one part, which one block has.
+                        let mut part = unsafe { result.shared_part(rows.clone(), columns.clone()) };
+                        let operands = (tiles.panels_from(right, first), start.within(&columns));
+                        tiles.multiply(self.isa, operands, &mut part, &mut fetch);
+                        if is_last {
+                            tail.apply(origin.0 + rows.start, origin.1 + columns.start, &mut part);
+                        }
+                    }
+                }
+            });
+        }
+    }
+
+    /// The scaled `rows` of band `number`, which a worker's `own` workspace may hold already, and
+    /// where the band after them probably reads.
+    fn scale<'a>(
+        &self,
+        left: &[f32],
+        thirds: &Thirds,
+        (number, rows): (usize, Range<usize>),
+        own: &'a mut [f32],
+    ) -> (&'a [f32], Range<*const f32>) {
+        let (held, scaled) = own.split_at_mut(MAX_LANES);
+        let (scaled, mut next) = (&mut scaled[..rows.len() * ROW_FLOATS], 0..0);
+        if held[0].to_bits() as usize != number {
+            held[0] = f32::from_bits(number as u32);
+            for (top, target) in rows
+                .clone()
+                .step_by(SHORT_BAND_ROWS)
+                .zip(scaled.chunks_mut(SHORT_BAND_ROWS * ROW_FLOATS))
+            {
+                let starts = &mut [0; SHORT_BAND_ROWS][..target.len() / ROW_FLOATS];
+                find_starts(&self.starts, top..top + starts.len(), starts);
+                let (first, last, starts) = (starts[0], starts[starts.len() - 1], &*starts);
+                dispatch!(self.isa, simd => thirds.scale(simd, left, starts, target));
+                let end = last + thirds.reach;
+                next = end..end + (last + self.starts.column_stride(0)).saturating_sub(first);
+            }
+        }
+        (scaled, left[next.start.min(left.len())..next.end.min(left.len())].as_ptr_range())
+    }
+}

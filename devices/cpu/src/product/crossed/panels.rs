@@ -1,0 +1,244 @@
+//! The right operand of a crossed product: columns that are scaled and laid out by step.
+
+use std::ops::Range;
+
+use super::rows::SIGNS;
+use super::{MOST_STEPS, balance};
+use crate::InstructionSet;
+use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, read, splat, write};
+
+/// The vectors in a row of a panel.
+pub(super) const VECTORS: usize = 2;
+
+/// The rows of a panel before its steps: each column's excess, negated, and its inverse scale.
+pub(super) const HEADER_ROWS: usize = 2;
+
+/// The largest sum of sizes of a column. Up to it no scale is below 1, so scaling loses nothing.
+const LARGEST_TOTAL: f32 = 500_000.0;
+
+/// How one matrix is stored: for each slice of the depth, each panel of columns in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Format {
+    pub depth: usize,
+    pub columns: usize,
+    /// The columns in a panel. The last is padded with zeros.
+    pub width: usize,
+    /// Whether each float holds a `bf16` of each vector of a row, the first in its low half.
+    pub is_narrow: bool,
+    /// The depth of each slice but the last.
+    slice_depth: usize,
+}
+
+impl Format {
+    /// The format of such a matrix, if crossing it is faster. `is_gathered` says that the rows
+    /// that it will multiply are in pieces.
+    pub(crate) fn if_faster(
+        isa: InstructionSet,
+        (depth, columns): (usize, usize),
+        is_narrow: bool,
+        is_gathered: bool,
+    ) -> Option<Self> {
+        let (lanes, width) = (isa.lanes(), VECTORS * isa.lanes());
+        // Hundredths of a cycle for one row.
+        let (vectors, padded) = (columns.div_ceil(lanes), columns.div_ceil(width) * VECTORS);
+        let scaling = depth / lanes * if is_gathered { 400 } else { 200 } + 2000;
+        let is_faster = (37 * depth + 100) * padded + scaling < 50 * depth * vectors;
+        (isa.has_spare_adders() && is_faster).then(|| Self::new(isa, (depth, columns), is_narrow))
+    }
+
+    /// The format of a matrix with a depth of at least four.
+    pub(crate) fn new(
+        isa: InstructionSet,
+        (depth, columns): (usize, usize),
+        is_narrow: bool,
+    ) -> Self {
+        // Whole vectors in each third, unless that leaves the last slice too little.
+        let even = depth.div_ceil(depth.div_ceil(3 * MOST_STEPS)).next_multiple_of(3 * MAX_LANES);
+        let slice_depth = if (1..4).contains(&(depth % even)) { even - 3 } else { even };
+        Self { depth, columns, width: VECTORS * isa.lanes(), is_narrow, slice_depth }
+    }
+
+    pub(super) fn slices(&self) -> usize {
+        self.depth.div_ceil(self.slice_depth)
+    }
+
+    pub(super) fn depths(&self, slice: usize) -> Range<usize> {
+        slice * self.slice_depth..self.depth.min((slice + 1) * self.slice_depth)
+    }
+
+    pub(super) fn panels(&self) -> usize {
+        self.columns.div_ceil(self.width)
+    }
+
+    pub(super) fn columns_of(&self, panels: Range<usize>) -> Range<usize> {
+        panels.start * self.width..self.columns.min(panels.end * self.width)
+    }
+
+    /// The floats that hold one depth of a panel.
+    fn row_floats(&self) -> usize {
+        self.width >> usize::from(self.is_narrow)
+    }
+
+    pub(super) fn panel_floats(&self, steps: usize) -> usize {
+        HEADER_ROWS * self.width + 3 * steps * self.row_floats()
+    }
+
+    /// Where a slice is in the matrix.
+    pub(super) fn slice(&self, slice: usize) -> Range<usize> {
+        let floats =
+            |slice| self.panels() * self.panel_floats(self.depths(slice).len().div_ceil(3));
+        slice * floats(0)..slice * floats(0) + floats(slice)
+    }
+
+    /// The floats in the matrix.
+    pub(crate) fn length(&self) -> usize {
+        self.slice(self.slices() - 1).end
+    }
+
+    /// For each slice, its depths and where it has the panel of `column`.
+    fn parts(&self, column: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        (0..self.slices()).map(move |slice| {
+            let floats = self.panel_floats(self.depths(slice).len().div_ceil(3));
+            let first = self.slice(slice).start + column / self.width * floats;
+            (self.depths(slice), first..first + floats)
+        })
+    }
+
+    /// Stores the panel that starts at `column`, from rows that are `pitch` apart and padded with
+    /// zeros. Returns false if a column is not finite or is too large.
+    pub(crate) fn pack(
+        &self,
+        isa: InstructionSet,
+        (source, pitch): (&[f32], usize),
+        column: usize,
+        matrix: &mut [f32],
+    ) -> bool {
+        self.parts(column).all(|(depths, place)| {
+            let slice = Slice { rows: &source[depths.start * pitch..], pitch, depth: depths.len() };
+            let (header, steps) = matrix[place].split_at_mut(HEADER_ROWS * self.width);
+            dispatch!(isa, simd => slice.pack(simd, self.is_narrow, header, steps))
+        })
+    }
+
+    /// Gives back, exactly, some `columns` of one panel, as rows that are `pitch` apart.
+    pub(crate) fn unpack(
+        &self,
+        matrix: &[f32],
+        columns: Range<usize>,
+        (target, pitch): (&mut [f32], usize),
+    ) {
+        let (first, lanes) = (columns.start % self.width, self.width / VECTORS);
+        for (depths, place) in self.parts(columns.start) {
+            let (header, stored) = matrix[place].split_at(HEADER_ROWS * self.width);
+            let (inverses, steps) = (&header[self.width + first..], depths.len().div_ceil(3));
+            for (index, stored) in stored.chunks_exact(self.row_floats()).enumerate() {
+                let (step, third) = (index / 3, index % 3);
+                let depth = depths.start + third * steps + step;
+                if depth >= depths.end {
+                    continue;
+                }
+                let sign = if third == 1 { SIGNS[step % 2] } else { 1.0 };
+                let row = target[depth * pitch..][..columns.len()].iter_mut().zip(inverses);
+                if self.is_narrow {
+                    for (column, (value, inverse)) in (first..).zip(row) {
+                        let bits = match column.checked_sub(lanes) {
+                            None => stored[column].to_bits() << 16,
+                            Some(lane) => stored[lane].to_bits() & 0xFFFF_0000,
+                        };
+                        *value = f32::from_bits(bits) * inverse * sign;
+                    }
+                } else {
+                    for ((value, inverse), stored) in row.zip(&stored[first..]) {
+                        *value = stored * inverse * sign;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// One slice of the depth of one panel, as it is given.
+#[derive(Clone, Copy)]
+struct Slice<'a> {
+    rows: &'a [f32],
+    pitch: usize,
+    depth: usize,
+}
+
+impl Slice<'_> {
+    /// The three depths of `step`, in vector number `vector`, with their signs.
+    #[inline(always)]
+    fn step<S: Simd>(&self, simd: S, step: usize, vector: usize) -> [Floats<S>; 3] {
+        let (lanes, steps) = (Floats::<S>::LEN, self.depth.div_ceil(3));
+        let mut thirds = [splat(simd, 0.0); 3];
+        for (third, value) in thirds.iter_mut().enumerate() {
+            let depth = third * steps + step;
+            if depth < self.depth {
+                *value = read(simd, self.rows, depth * self.pitch + vector * lanes, lanes);
+            }
+        }
+        thirds[1] *= SIGNS[step % 2];
+        thirds
+    }
+
+    /// The scale of each column of a vector and its inverse, if all have one.
+    #[inline(always)]
+    fn scales<S: Simd>(&self, simd: S, vector: usize) -> Option<[Floats<S>; 2]> {
+        // Training leaves dead columns, whose products would underflow without this lift.
+        const LIFT: f32 = (1u64 << 40) as f32;
+        let [mut unsigned, mut total] = [splat(simd, 0.0); 2];
+        for step in 0..self.depth.div_ceil(3) {
+            let [x, y, z] = self.step(simd, step, vector);
+            unsigned += ((x * LIFT) * (y * LIFT)).abs();
+            total += x.abs() + y.abs() + z.abs();
+        }
+        let (mut scales, mut inverses) = (total, total);
+        for (lane, &total) in total.as_slice().iter().enumerate() {
+            if total.is_nan() || total > LARGEST_TOTAL {
+                return None;
+            }
+            let (scale, inverse) = balance(unsigned.as_slice()[lane], total * LIFT);
+            scales.as_mut_slice()[lane] = scale * LIFT;
+            inverses.as_mut_slice()[lane] = if total == 0.0 { 0.0 } else { inverse / LIFT };
+        }
+        Some([scales, inverses])
+    }
+
+    #[inline(always)]
+    fn pack<S: Simd>(
+        &self,
+        simd: S,
+        is_narrow: bool,
+        header: &mut [f32],
+        steps: &mut [f32],
+    ) -> bool {
+        let lanes = Floats::<S>::LEN;
+        let (Some(first), Some(second)) = (self.scales(simd, 0), self.scales(simd, 1)) else {
+            return false;
+        };
+        let (scales, mut excess) = ([first, second], [splat(simd, 0.0); VECTORS]);
+        let row_floats = if is_narrow { lanes } else { VECTORS * lanes };
+        for (step, target) in steps.chunks_exact_mut(3 * row_floats).enumerate() {
+            let mut values = [self.step(simd, step, 0), self.step(simd, step, 1)];
+            for ((values, excess), [scale, _]) in values.iter_mut().zip(&mut excess).zip(scales) {
+                *values = [values[0] * scale, values[1] * scale, values[2] * scale];
+                *excess = (-values[0]).mul_add(values[1], *excess);
+            }
+            for (third, row) in target.chunks_exact_mut(row_floats).enumerate() {
+                let (low, high) = (values[0][third], values[1][third]);
+                if is_narrow {
+                    let both = Floats::<S>::from_bits(low.to_bits() >> 16 | high.to_bits());
+                    write(simd, both, row, 0, lanes);
+                } else {
+                    write(simd, low, row, 0, lanes);
+                    write(simd, high, row, lanes, lanes);
+                }
+            }
+        }
+        for (vector, (excess, [_, inverse])) in excess.into_iter().zip(scales).enumerate() {
+            write(simd, excess, header, vector * lanes, lanes);
+            write(simd, inverse, header, (VECTORS + vector) * lanes, lanes);
+        }
+        true
+    }
+}

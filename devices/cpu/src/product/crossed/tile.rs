@@ -1,0 +1,320 @@
+//! The innermost loop of a crossed product: a few scaled rows times one panel.
+#![expect(unsafe_code, reason = "the inner loop cannot afford a bounds check for each load")]
+
+use std::ops::Range;
+
+use super::MOST_STEPS;
+use super::panels::{Format, HEADER_ROWS, VECTORS};
+use super::rows::{EXCESS, INVERSE, ROW_FLOATS};
+use crate::InstructionSet;
+use crate::matrix::Matrix;
+use crate::product::Start;
+use crate::simd::{
+    Floats, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, prefetch, splat, store,
+};
+
+/// The most rows in a tile: their sums take half of the registers.
+const fn tile_rows(lanes: usize) -> usize {
+    lanes / 2
+}
+
+/// Memory that will be read next, of which each step fetches a little.
+#[derive(Clone, Copy)]
+pub(super) struct Fetch {
+    next: *const f32,
+    /// The floats for each step.
+    pace: usize,
+}
+
+impl Fetch {
+    /// Spreads `floats` over `steps`.
+    pub(super) fn of(floats: Range<*const f32>, steps: usize) -> Self {
+        let length = (floats.end.addr() - floats.start.addr()) / size_of::<f32>();
+        Self { next: floats.start, pace: length.div_ceil(steps) }
+    }
+
+    #[inline(always)]
+    fn step(&mut self) {
+        const LINE: usize = 16;
+        prefetch(self.next);
+        if self.pace > LINE {
+            (1..3).for_each(|line| prefetch(self.next.wrapping_add(line * LINE)));
+            if self.pace > 3 * LINE {
+                (3..6).for_each(|line| prefetch(self.next.wrapping_add(line * LINE)));
+            }
+        }
+        self.next = self.next.wrapping_add(self.pace);
+    }
+}
+
+/// A band of scaled rows, over one slice of the depth.
+pub(super) struct Tiles<'a> {
+    pub rows: &'a [f32],
+    pub steps: usize,
+    pub format: &'a Format,
+}
+
+impl Tiles<'_> {
+    /// The steps that all the tiles take over one panel.
+    pub(super) fn steps_a_panel(&self) -> usize {
+        (self.rows.len() / ROW_FLOATS).div_ceil(tile_rows(self.format.width / VECTORS)) * self.steps
+    }
+
+    pub(super) fn panels_from<'a>(&self, slice: &'a [f32], panel: usize) -> &'a [f32] {
+        &slice[panel * self.format.panel_floats(self.steps)..]
+    }
+
+    /// Fetches one panel ahead, from `panel` on. Past the last lie the next slice, or the weights
+    /// that were packed next, which are mostly those of the next kernel.
+    pub(super) fn fetch_after(&self, slice: &[f32], panel: usize) -> Fetch {
+        let floats = self.format.panel_floats(self.steps);
+        let next = self.panels_from(slice, panel + 1).as_ptr();
+        Fetch::of(next..next.wrapping_add(floats), self.steps_a_panel())
+    }
+
+    /// Multiplies the rows by as many `panels` as `result` has columns for.
+    pub(super) fn multiply(
+        &self,
+        isa: InstructionSet,
+        operands: (&[f32], Start<'_>),
+        result: &mut Matrix<'_>,
+        fetch: &mut Fetch,
+    ) {
+        match self.format.is_narrow {
+            true => dispatch!(isa, simd => self.all::<_, true>(simd, operands, result, fetch)),
+            false => dispatch!(isa, simd => self.all::<_, false>(simd, operands, result, fetch)),
+        }
+    }
+
+    #[inline(always)]
+    fn all<S: Simd, const NARROW: bool>(
+        &self,
+        simd: S,
+        (panels, start): (&[f32], Start<'_>),
+        result: &mut Matrix<'_>,
+        fetch: &mut Fetch,
+    ) {
+        let (lanes, rows, columns) = (Floats::<S>::LEN, result.rows(), result.columns());
+        let (width, most) = (VECTORS * lanes, tile_rows(lanes));
+        // No set with narrower vectors has spare adders, so this also keeps their code out.
+        assert!(lanes >= 8 && width == self.format.width && NARROW == self.format.is_narrow);
+        assert!(self.steps <= MOST_STEPS && rows * ROW_FLOATS == self.rows.len());
+        let is_scaled = |row: usize| !self.rows[row * ROW_FLOATS + INVERSE].is_nan();
+        let (all_scaled, floats) = ((0..rows).all(is_scaled), self.format.panel_floats(self.steps));
+        for (index, first) in (0..columns).step_by(width).enumerate() {
+            let (panel, columns) =
+                (&panels[index * floats..][..floats], first..columns.min(first + width));
+            let (start, mut top) = (start.within(&columns), 0);
+            // The pace is rounded up, and must not run away over many panels.
+            let following = fetch.next.wrapping_add(floats);
+            while top < rows {
+                // Two tiles of middling height are faster than a full one and a flat one.
+                let left = rows - top;
+                let mut height = if left <= most { left } else { most.min(left.div_ceil(2)) };
+                if !all_scaled {
+                    height = (top..top + height).take_while(|&row| is_scaled(row)).count();
+                }
+                let tile = Tile { rows: &self.rows[top * ROW_FLOATS..], panel, steps: self.steps };
+                let result = &mut result.part(top..top + height.max(1), columns.clone());
+                macro_rules! by_height {
+                    ($($height:literal)+) => {
+                        // SAFETY: the rows, the panel and the bias were cut to size above.
+                        unsafe {
+                            match height {
+                                $($height if $height <= most => {
+                                    tile.run::<S, $height, NARROW, true>(simd, start, result, fetch)
+                                })+
+                                _ => tile.run::<S, 1, NARROW, false>(simd, start, result, fetch),
+                            }
+                        }
+                    };
+                }
+                by_height!(1 2 3 4 5 6 7 8);
+                top += height.max(1);
+            }
+            fetch.next = fetch.next.min(following);
+        }
+    }
+}
+
+struct Tile<'a> {
+    rows: &'a [f32],
+    panel: &'a [f32],
+    steps: usize,
+}
+
+impl Tile<'_> {
+    /// Without `CROSSED`, it undoes the columns' scales first and multiplies plainly.
+    ///
+    /// # Safety
+    /// There are `ROWS` rows here and in `result`, whose columns are at most a panel's. The panel
+    /// has all the steps. A bias has a value for each column.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    unsafe fn run<S: Simd, const ROWS: usize, const NARROW: bool, const CROSSED: bool>(
+        &self,
+        simd: S,
+        start: Start<'_>,
+        result: &mut Matrix<'_>,
+        fetch: &mut Fetch,
+    ) {
+        let (lanes, rows, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
+        let row_floats = if NARROW { lanes } else { VECTORS * lanes };
+        let (mut sums, mut ahead) = ([[splat(simd, 0.0); VECTORS]; ROWS], *fetch);
+        // SAFETY: every access is to the result, the bias, the panel or one of the rows.
+        unsafe {
+            if CROSSED {
+                let excess = panel_row::<S, false>(simd, header);
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = excess[vector] + *rows.add(row * ROW_FLOATS + EXCESS);
+                    }
+                }
+            }
+            let (mut left, mut right) = (rows, header.add(HEADER_ROWS * VECTORS * lanes));
+            for _ in 0..self.steps {
+                ahead.step();
+                if CROSSED {
+                    cross::<S, ROWS, NARROW>(simd, &mut sums, left, right);
+                } else {
+                    let inverses = panel_row::<S, false>(simd, header.add(VECTORS * lanes));
+                    for third in 0..3 {
+                        let [a, b] = panel_row::<S, NARROW>(simd, right.add(third * row_floats));
+                        let weights = [a * inverses[0], b * inverses[1]];
+                        add_plainly(simd, &mut sums[0], *left.add(third * MOST_STEPS), weights);
+                    }
+                }
+                (left, right) = (left.add(1), right.add(3 * row_floats));
+            }
+            *fetch = ahead;
+
+            let mut inverses = [splat(simd, 1.0); VECTORS];
+            if CROSSED {
+                inverses = panel_row::<S, false>(simd, header.add(VECTORS * lanes));
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] *= *rows.add(row * ROW_FLOATS + INVERSE);
+                    }
+                }
+            }
+            match result.columns() {
+                columns if columns == VECTORS * lanes => {
+                    finish(simd, (&sums, inverses), start, result, [lanes; VECTORS])
+                }
+                columns => {
+                    let counts = [columns.min(lanes), columns.saturating_sub(lanes)];
+                    finish(simd, (&sums, inverses), start, result, counts)
+                }
+            }
+        }
+    }
+}
+
+/// Takes one step.
+///
+/// # Safety
+/// `left` is at a step of the first of `ROWS` rows, and `right` at a step of a panel.
+#[inline(always)]
+unsafe fn cross<S: Simd, const ROWS: usize, const NARROW: bool>(
+    simd: S,
+    sums: &mut [[Floats<S>; VECTORS]; ROWS],
+    left: *const f32,
+    right: *const f32,
+) {
+    const LAG: usize = 3;
+    let lanes = Floats::<S>::LEN;
+    let row_floats = if NARROW { lanes } else { VECTORS * lanes };
+    // SAFETY: a step has three depths in each row and in the panel.
+    unsafe {
+        let factor = |row: usize, third: usize| *left.add(row * ROW_FLOATS + third * MOST_STEPS);
+        let first = panel_row::<S, NARROW>(simd, right);
+        let second = panel_row::<S, NARROW>(simd, right.add(row_floats));
+        // With registers for it, each row's plain depth follows the crossing of a later row. That
+        // keeps adders and multipliers busy together, in the same order for every sum.
+        let early = (lanes == 16).then(
+            #[inline(always)]
+            || panel_row::<S, NARROW>(simd, right.add(2 * row_floats)),
+        );
+        for row in 0..ROWS {
+            let (x, y) = (splat(simd, factor(row, 0)), splat(simd, factor(row, 1)));
+            for (vector, sum) in sums[row].iter_mut().enumerate() {
+                accumulate(simd, sum, x + second[vector], y + first[vector]);
+            }
+            if let (Some(third), Some(row)) = (early, row.checked_sub(LAG)) {
+                add_plainly(simd, &mut sums[row], factor(row, 2), third);
+            }
+        }
+        let (third, done) = match early {
+            Some(third) => (third, ROWS.saturating_sub(LAG)),
+            None => (panel_row::<S, NARROW>(simd, right.add(2 * row_floats)), 0),
+        };
+        for (row, sums) in sums.iter_mut().enumerate() {
+            if row >= done {
+                add_plainly(simd, sums, factor(row, 2), third);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_plainly<S: Simd>(
+    simd: S,
+    sums: &mut [Floats<S>; VECTORS],
+    factor: f32,
+    weights: [Floats<S>; VECTORS],
+) {
+    for (sum, weight) in sums.iter_mut().zip(weights) {
+        accumulate(simd, sum, splat(simd, factor), weight);
+    }
+}
+
+/// # Safety
+/// One row of a panel is readable at `from`.
+#[inline(always)]
+unsafe fn panel_row<S: Simd, const NARROW: bool>(
+    simd: S,
+    from: *const f32,
+) -> [Floats<S>; VECTORS] {
+    let lanes = Floats::<S>::LEN;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if NARROW {
+            let both = load(simd, from, lanes).to_bits();
+            [Floats::<S>::from_bits(both << 16), Floats::<S>::from_bits(both & 0xFFFF_0000)]
+        } else {
+            [load(simd, from, lanes), load(simd, from.add(lanes), lanes)]
+        }
+    }
+}
+
+/// Stores `start` plus the sums times their columns' inverse scales.
+///
+/// # Safety
+/// `result` has `ROWS` rows of `counts` floats, and a bias has one such row.
+#[inline(always)]
+unsafe fn finish<S: Simd, const ROWS: usize>(
+    simd: S,
+    (sums, inverses): (&[[Floats<S>; VECTORS]; ROWS], [Floats<S>; VECTORS]),
+    start: Start<'_>,
+    result: &mut Matrix<'_>,
+    counts: [usize; VECTORS],
+) {
+    static ZEROS: [f32; VECTORS * crate::simd::MAX_LANES] = [0.0; _];
+    let (lanes, stride, first) = (Floats::<S>::LEN, result.stride(), result.as_mut_ptr());
+    let (from, pitch) = match start {
+        Start::Zero => (ZEROS.as_ptr(), 0),
+        Start::Bias(bias) => (bias.as_ptr(), 0),
+        Start::Existing => (first.cast_const(), stride),
+    };
+    for (row, sums) in sums.iter().enumerate() {
+        for vector in 0..VECTORS {
+            let (at, count) = (vector * lanes, counts[vector]);
+            // SAFETY: the caller's promise. With a count of 0, nothing is accessed.
+            unsafe {
+                let start = load(simd, from.wrapping_add(row * pitch + at), count);
+                let value = sums[vector].mul_add(inverses[vector], start);
+                store(simd, value, first.wrapping_add(row * stride + at), count);
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Constant right operands, each packed once in the form that multiplies fastest.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use stepwell_components::device::Stream;
+use stepwell_components::kernel::Resize;
+use stepwell_components::{Buffer, DType, Result, byte_size};
+
+use super::crossed::{CrossedProduct, Format};
+use super::{Axis, Packing, Product, Run, Start};
+use crate::InstructionSet;
+use crate::head::Tail;
+use crate::matrix::Matrix;
+use crate::nest::Nest;
+
+/// The columns that are packed together: whole panels of every form.
+pub(crate) const BLOCK: usize = 64;
+
+/// How the rows that a matrix multiplies will lie, which limits its forms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Rows {
+    /// Each is one run.
+    Contiguous,
+    /// Each is several runs, which cover the depth.
+    Gathered,
+    /// Their runs leave some of the depth out.
+    Partial,
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    Plain(Packing),
+    Crossed(Format),
+}
+
+impl Form {
+    fn length(&self) -> usize {
+        match self {
+            Self::Plain(packing) => packing.matrix_length(),
+            Self::Crossed(format) => format.length(),
+        }
+    }
+}
+
+/// Some matrices of one size, ready to multiply. Every bit of them can be had back.
+pub(crate) struct Packed {
+    isa: InstructionSet,
+    form: Form,
+    floats: Buffer,
+    sizes: [usize; 3],
+    /// The matrices that were made from these, by name.
+    derived: Mutex<Vec<(&'static str, Arc<Packed>)>>,
+}
+
+impl Packed {
+    /// Packs the matrices that `packing` finds in `source`.
+    pub(crate) fn of(
+        isa: InstructionSet,
+        packing: &Packing,
+        source: &[f32],
+        rows: Rows,
+    ) -> Result<Self> {
+        let is_narrow = |values: &[f32]| {
+            values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xFFFF == 0
+        };
+        let (is_narrow, mut spare) = (source.chunks(1024).all(is_narrow), Vec::new());
+        Self::new(isa, packing.sizes(), (rows, is_narrow), |matrix, columns, block| {
+            packing.read_block(source, (matrix, columns), block, &mut spare);
+        })
+    }
+
+    /// Packs what `fill(matrix, columns, block)` gives: for each depth, a row of [`BLOCK`] floats
+    /// that starts with those columns. If `is_narrow`, each is exactly a `bf16`, as in a model that
+    /// was trained in that type and exported wider, and takes half the room.
+    pub(crate) fn new(
+        isa: InstructionSet,
+        [count, depth, columns]: [usize; 3],
+        (rows, is_narrow): (Rows, bool),
+        mut fill: impl FnMut(usize, Range<usize>, &mut [f32]),
+    ) -> Result<Self> {
+        let mut plain = Packing::new(isa, Axis::strided(depth, BLOCK), Axis::strided(columns, 1));
+        plain.is_paired = is_narrow && rows == Rows::Contiguous && depth.is_multiple_of(2);
+        let crossed = Format::if_faster(isa, (depth, columns), is_narrow, rows == Rows::Gathered)
+            .filter(|_| rows != Rows::Partial);
+
+        let mut block = Buffer::zeroed(byte_size(DType::F32, &[depth, BLOCK])?)?;
+        let block: &mut [f32] = bytemuck::cast_slice_mut(&mut block);
+        let mut pack = |form: Form| -> Result<Option<Self>> {
+            let mut floats = Buffer::lasting(byte_size(DType::F32, &[count, form.length()])?)?;
+            let matrices = bytemuck::cast_slice_mut(&mut floats).chunks_mut(form.length().max(1));
+            for (matrix, target) in matrices.enumerate() {
+                for first in (0..columns).step_by(BLOCK) {
+                    let used = BLOCK.min(columns - first);
+                    fill(matrix, first..first + used, block);
+                    match form {
+                        Form::Plain(packing) => {
+                            let target = &mut target[packing.floats(depth, first)..];
+                            packing.with_columns(Axis::strided(used, 1)).pack(block, target);
+                        }
+                        Form::Crossed(format) => {
+                            if used < BLOCK {
+                                block.chunks_exact_mut(BLOCK).for_each(|row| row[used..].fill(0.0));
+                            }
+                            let panel =
+                                |at| format.pack(isa, (&block[at..], BLOCK), first + at, target);
+                            if !(0..used).step_by(format.width).all(panel) {
+                                return Ok(None);
+                            }
+                        }
+                    }
+                }
+            }
+            Ok(Some(Self {
+                isa,
+                form,
+                floats,
+                sizes: [count, depth, columns],
+                derived: Mutex::default(),
+            }))
+        };
+        match crossed.map(|format| pack(Form::Crossed(format))).transpose()?.flatten() {
+            Some(packed) => Ok(packed),
+            None => Ok(pack(Form::Plain(plain))?.expect("any matrix has a plain form")),
+        }
+    }
+
+    /// The number of matrices, their depth and their columns.
+    pub(crate) fn sizes(&self) -> [usize; 3] {
+        self.sizes
+    }
+
+    /// The matrices called `name` that `make` derives from these, once.
+    pub(crate) fn derived(
+        &self,
+        name: &'static str,
+        make: impl FnOnce() -> Result<Self>,
+    ) -> Result<Arc<Self>> {
+        let mut derived = self.derived.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, found)) = derived.iter().find(|(own, _)| *own == name) {
+            return Ok(Arc::clone(found));
+        }
+        let made = Arc::new(make()?);
+        derived.push((name, Arc::clone(&made)));
+        Ok(made)
+    }
+
+    /// The same matrices in a form that can skip the depths that `runs` leave out, if there are any.
+    pub(crate) fn for_runs(self: &Arc<Self>, runs: &[Run]) -> Result<Arc<Self>> {
+        let is_whole = runs.iter().map(|run| run.length).sum::<usize>() == self.sizes[1];
+        if is_whole || matches!(self.form, Form::Plain(_)) {
+            return Ok(Arc::clone(self));
+        }
+        let copy =
+            |matrix, columns, block: &mut [f32]| self.unpack((matrix, columns), (block, BLOCK));
+        self.derived("partial", || Self::new(self.isa, self.sizes, (Rows::Partial, false), copy))
+    }
+
+    /// Matrix number `index`, and those after it, which a product fetches ahead.
+    fn matrices_from(&self, index: usize) -> &[f32] {
+        &bytemuck::cast_slice(&self.floats)[index * self.form.length()..]
+    }
+
+    /// Gives back some `columns` of a matrix, as rows that are `pitch` apart.
+    pub(crate) fn unpack(
+        &self,
+        (matrix, mut columns): (usize, Range<usize>),
+        (target, pitch): (&mut [f32], usize),
+    ) {
+        let (floats, origin) = (self.matrices_from(matrix), columns.start);
+        let (Form::Plain(Packing { width, .. }) | Form::Crossed(Format { width, .. })) = self.form;
+        while !columns.is_empty() {
+            let part = columns.start..columns.end.min((columns.start + 1).next_multiple_of(width));
+            // With no depth, there is nothing to write to.
+            let target = (target.get_mut(part.start - origin..).unwrap_or_default(), pitch);
+            columns.start = part.end;
+            match &self.form {
+                Form::Plain(packing) => packing.unpack(floats, part, target),
+                Form::Crossed(format) => format.unpack(floats, part, target),
+            }
+        }
+    }
+
+    /// Plans a product with rows that start at the elements of `starts`, and are made of `runs`.
+    pub(crate) fn times(self: &Arc<Self>, starts: Nest, runs: &[Run]) -> PackedProduct {
+        let method = match self.form {
+            Form::Plain(packing) => {
+                Method::Plain(Product::new(self.isa, packing, starts, runs.iter().copied()))
+            }
+            Form::Crossed(format) => {
+                Method::Crossed(CrossedProduct::new(self.isa, format, starts, runs))
+            }
+        };
+        PackedProduct { right: Arc::clone(self), method }
+    }
+}
+
+enum Method {
+    Plain(Product),
+    Crossed(CrossedProduct),
+}
+
+/// A product of known sizes with one of the matrices of a [`Packed`].
+pub(crate) struct PackedProduct {
+    right: Arc<Packed>,
+    method: Method,
+}
+
+impl PackedProduct {
+    /// The estimated time.
+    pub(crate) fn nanos(&self) -> usize {
+        match &self.method {
+            Method::Plain(product) => product.nanos(),
+            Method::Crossed(product) => product.nanos(),
+        }
+    }
+
+    /// Shares the product between the threads. The task runs it `repeats` times.
+    pub(crate) fn threaded(self, resize: &mut Resize<'_>, repeats: usize) -> Self {
+        let method = match self.method {
+            Method::Plain(product) => Method::Plain(product.threaded(resize, repeats)),
+            Method::Crossed(product) => Method::Crossed(product.threaded(resize, repeats)),
+        };
+        Self { method, ..self }
+    }
+
+    /// The floats of workspace that [`run`](Self::run) takes, in whole vectors.
+    pub(crate) fn workspace(&self) -> usize {
+        match &self.method {
+            Method::Plain(_) => 0,
+            Method::Crossed(product) => product.workspace(),
+        }
+    }
+
+    /// As [`Product::run`], with matrix number `matrix` on the right.
+    pub(crate) fn run(
+        &self,
+        (stream, workspace): (&dyn Stream, &mut [f32]),
+        (left, matrix, start): (&[f32], usize, Start<'_>),
+        result: Matrix<'_>,
+        tail: (&Tail<'_>, (usize, usize)),
+    ) {
+        let operands = (left, self.right.matrices_from(matrix), start);
+        match &self.method {
+            Method::Plain(product) => product.run(stream, operands, result, tail),
+            Method::Crossed(product) => product.run((stream, workspace), operands, result, tail),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Products and convolutions with constant weights, against the same in `f64` or done plainly.
+
+use stepwell::cpu::InstructionSet;
+use stepwell::{Engine, SessionOptions, Tensor, bf16, ops};
+use stepwell_tests::{floats, function, noise, run};
+
+use crate::accuracy::with_constant_and_input;
+
+fn values(tensor: &Tensor) -> &[f32] {
+    tensor.as_slice().unwrap()
+}
+
+/// A matrix of noise, with `change(row, column, value)` in place of each value.
+fn matrix(shape: [usize; 2], seed: u64, change: impl Fn(usize, usize, f32) -> f32) -> Tensor {
+    let plain = noise(&shape, seed);
+    let changed = values(&plain).iter().enumerate();
+    let changed = changed.map(|(at, &value)| change(at / shape[1], at % shape[1], value));
+    floats(&shape, &changed.collect::<Vec<_>>())
+}
+
+/// The root mean square error of `product`, with each in units of the sum of the sizes of its terms.
+fn relative_error(left: &Tensor, right: &Tensor, product: &Tensor) -> f64 {
+    let (depth, columns) = (right.shape()[0], right.shape()[1]);
+    let (left, right, product) = (values(left), values(right), values(product));
+    let square = |(at, &got): (usize, &f32)| {
+        let terms = (0..depth).map(|k| {
+            f64::from(left[at / columns * depth + k]) * f64::from(right[k * columns + at % columns])
+        });
+        let (exact, size) = terms.fold((0.0, 0.0), |(sum, size), x| (sum + x, size + x.abs()));
+        ((f64::from(got) - exact) / size.max(f64::MIN_POSITIVE)).powi(2)
+    };
+    (product.iter().enumerate().map(square).sum::<f64>() / product.len() as f64).sqrt()
+}
+
+fn engines() -> impl Iterator<Item = Engine> {
+    InstructionSet::available().map(|isa| Engine::new().with_instruction_set(isa))
+}
+
+#[test]
+fn constant_weights_are_as_accurate_as_the_plain_product() {
+    type Change = fn(usize, usize, f32) -> f32;
+    let cases: [(&str, Change, Change); 6] = [
+        ("noise", |_, _, x| x, |_, _, w| w),
+        ("positive rows", |_, _, x| x.max(0.0), |_, _, w| w / 50.0),
+        ("positive operands", |_, _, x| x + 5.0, |_, _, w| w + 1.0),
+        ("outliers", |_, k, x| if k % 97 == 5 { x * 1e3 } else { x }, |_, _, w| w),
+        ("half width", |_, _, x| x, |_, _, w| bf16::from_f32(w).into()),
+        (
+            "every scale",
+            |row, _, x| x * 10f32.powi(row as i32 % 7 * 5 - 14),
+            |_, column, w| w * 10f32.powi(2 - column as i32 % 17),
+        ),
+    ];
+    for [rows, depth, columns] in [[1, 331, 250], [13, 769, 95], [43, 128, 193], [7, 1540, 64]] {
+        for (name, change_left, change_right) in cases {
+            let left = matrix([rows, depth], 0, change_left);
+            let right = matrix([depth, columns], 1, change_right);
+            for engine in engines() {
+                let [packed, plain] = with_constant_and_input(&engine, ops::MatMul, &left, &right)
+                    .map(|product| relative_error(&left, &right, &product));
+                // One row of the plain product is summed in blocks, which is better still.
+                let bound = (3.0 * plain).max(f64::from(f32::EPSILON) / 2.0);
+                assert!(packed <= bound, "{name}, depth {depth}: {packed:e} against {plain:e}");
+            }
+        }
+    }
+}
+
+#[test]
+fn weights_that_select_keep_small_values_beside_large_ones() {
+    let left = matrix([9, 300], 0, |_, k, x| (x + 2.0) * if k % 50 == 0 { 1e3 } else { 1.0 });
+    let right = matrix([300, 300], 1, |k, column, _| f32::from(k == column));
+    for engine in engines() {
+        let [product, _] = with_constant_and_input(&engine, ops::MatMul, &left, &right);
+        for (got, exact) in values(&product).iter().zip(values(&left)) {
+            assert!((got - exact).abs() <= 1e-5 * exact, "{got} for {exact}");
+        }
+    }
+}
+
+#[test]
+fn values_that_are_not_finite_spread_as_in_the_plain_product() {
+    let special = [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 1e37, 1e-40];
+    let left = matrix([21, 800], 0, |row, k, x| match row {
+        5 => 0.0,
+        6 => x * 1e-25,
+        _ if row % 2 == 1 && k == row * 37 => special[row / 2 % 5],
+        _ => x,
+    });
+    let with_zeros =
+        |k: usize, column: usize, w| if column == 3 || (k + column) % 9 == 0 { 0.0 } else { w };
+    let with_infinity = |k, column, w| if (k, column) == (7, 70) { f32::INFINITY } else { w };
+    for right in [matrix([800, 130], 1, with_zeros), matrix([800, 130], 1, with_infinity)] {
+        for engine in engines() {
+            let [packed, plain] = with_constant_and_input(&engine, ops::MatMul, &left, &right);
+            for (packed, plain) in values(&packed).chunks(130).zip(values(&plain).chunks(130)) {
+                let finite = plain.iter().filter(|x| x.is_finite());
+                let size = finite.fold(0.0, |size, x| x.abs().max(size));
+                for (&got, &wanted) in packed.iter().zip(plain) {
+                    let is_same = got == wanted || got.is_nan() && wanted.is_nan();
+                    let is_close = wanted != 0.0 && (got - wanted).abs() <= 1e-5 * size;
+                    assert!(is_same || is_close, "{got} for {wanted}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_neighbours_or_on_the_threads() {
+    let layer = function(|builder, x| {
+        let weights = builder.constant(noise(&[1000, 161], 1));
+        builder.apply(ops::MatMul, &[x, weights])
+    });
+    let (model, batch) = (Engine::new().model(layer), noise(&[301, 1000], 2));
+    let on = |threads, x: &Tensor| {
+        let options = SessionOptions { threads: Some(threads), ..Default::default() };
+        run(&mut model.session_with(options).unwrap(), &[x]).remove(0)
+    };
+    let together = on(1, &batch);
+    [2, 5].into_iter().for_each(|threads| assert_eq!(on(threads, &batch), together));
+    let alone = on(2, &floats(&[1, 1000], &values(&batch)[77_000..78_000]));
+    assert_eq!(values(&alone), &values(&together)[77 * 161..78 * 161]);
+}
+
+#[test]
+fn convolutions_with_constant_filters_agree_with_direct_ones() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (case, isa) in InstructionSet::available().cycle().take(60).enumerate() {
+        // Every third case is 3 by 3 with stride 1, and one in five has taps that read only padding.
+        let is_square = case % 3 == 0;
+        let mut pick = |usual: usize, range| if is_square { usual } else { random.usize(range) };
+        let (taps, stride, groups) = ([pick(3, 1..4), pick(3, 1..4)], pick(1, 1..3), pick(1, 1..3));
+        let (channels, filters) = (random.usize(32..110), random.usize(32..140));
+        let size =
+            if case % 5 == 1 { [1, 5] } else { [random.usize(13..30), random.usize(13..30)] };
+        let pads = vec![1, random.usize(..3), random.usize(1..3), random.usize(..3)];
+        let (strides, padding) = (vec![stride; 2], ops::Padding::Explicit(pads));
+        let conv =
+            ops::Conv { window: ops::Window { strides, padding, dilations: vec![] }, groups };
+        let x = noise(&[random.usize(1..3), channels * groups, size[0], size[1]], 0);
+        let weights = noise(&[filters * groups, channels, taps[0], taps[1]], 1);
+        let engine = Engine::new().with_instruction_set(isa);
+        let [fast, direct] = with_constant_and_input(&engine, conv, &x, &weights);
+        let size = values(&direct).iter().fold(0.0, |size, x| x.abs().max(size));
+        for (got, wanted) in values(&fast).iter().zip(values(&direct)) {
+            assert!((got - wanted).abs() <= 1e-5 * size, "case {case}: {got} for {wanted}");
+        }
+    }
+}
