@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ahash::AHashMap;
 use bevy_ecs::component::Component;
 
+use crate::queue::Queue;
 use crate::{Buffer, Error, Result, Tensor, error};
 
 /// A device: the name of its runtime, and which one of that kind. Written `cpu` or `cuda:1`.
@@ -68,6 +69,12 @@ pub trait DeviceRuntime: Any + Send + Sync {
     /// Opens a stream for one session, which uses up to `threads` host threads, or one a core.
     fn stream(&self, threads: Option<usize>) -> Result<Box<dyn Stream>>;
 
+    /// Opens a queue for one session, if the device is asynchronous. Without one, each kernel
+    /// runs as it is launched.
+    fn queue(&self) -> Result<Option<Box<dyn Queue>>> {
+        Ok(None)
+    }
+
     /// The weights prepared for `graph`, which all its programs share.
     fn weights(&self, graph: GraphId) -> Arc<PreparedWeights>;
 
@@ -87,11 +94,6 @@ pub unsafe trait Stream: Send + Sync {
     /// Calls `work(block, worker)` once for each block below `blocks`, and returns when all calls
     /// have. `worker` is below [`threads`](Self::threads), and calls that overlap differ in it.
     fn split(&self, blocks: usize, work: &(dyn Fn(usize, usize) + Sync));
-
-    /// Waits for everything launched so far, and reports a failure of the device.
-    fn sync(&self) -> Result {
-        Ok(())
-    }
 }
 
 impl dyn Stream + '_ {

@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Device,
     /// An added system failed.
     System,
+    /// A node made a NaN or an infinity, and a plugin was checking for that.
+    NotFinite,
     /// A kernel, shape rule or system panicked.
     Panic,
     /// The step's cancellation token was triggered.
@@ -65,6 +67,12 @@ impl Error {
     pub fn context(mut self, place: impl Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);
         self
+    }
+
+    /// Adds lines after the message.
+    #[cold]
+    pub fn add_note(&mut self, note: impl Display) {
+        self.0.message = format!("{}\n{note}", self.0.message);
     }
 
     /// Attributes the failure to a node, unless a more specific one has it already.

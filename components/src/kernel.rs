@@ -64,6 +64,8 @@ pub struct Staged {
     pub offset: usize,
     /// The size of the copy.
     pub bytes: usize,
+    /// The number of blocks that it is split into.
+    pub block_dim: usize,
 }
 
 /// What a kernel decided for its current shapes.
@@ -125,6 +127,11 @@ impl<'a> Resize<'a> {
     #[inline]
     pub fn input(&self, index: usize) -> &'a TensorInfo<'a> {
         &self.inputs[index]
+    }
+
+    /// The type and shape of each output.
+    pub fn outputs(&self) -> &'a [TensorInfo<'a>] {
+        self.outputs
     }
 
     /// The type and shape of output `index`.
@@ -293,7 +300,8 @@ impl Resizer {
             copies[position] = copy.main;
 
             let offset = resized.scratch_bytes().next_multiple_of(ALIGNMENT);
-            resized.staged.push(Staged { input: index, offset, bytes: needs.outputs[0].bytes });
+            let (bytes, block_dim) = (needs.outputs[0].bytes, needs.block_dim);
+            resized.staged.push(Staged { input: index, offset, bytes, block_dim });
             resized.overwritable &= !1u64.unbounded_shl(index as u32);
         }
         copies.truncate(resized.staged.len());

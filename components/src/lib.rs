@@ -19,6 +19,8 @@ pub mod op;
 mod pages;
 pub mod port;
 pub mod program;
+pub mod queue;
+pub mod tap;
 pub mod task;
 mod tensor;
 

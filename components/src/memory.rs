@@ -6,6 +6,7 @@
 //! Invariant: the window of a writable slot overlaps no other slot's window.
 #![expect(unsafe_code, reason = "slots hold raw windows, so that tasks can borrow several at once")]
 
+use std::fmt;
 use std::sync::Arc;
 
 use bevy_ecs::component::Component;
@@ -18,8 +19,11 @@ use crate::{Buffer, Result, Tensor, ensure, error};
 pub struct Slot(pub u32);
 
 impl Slot {
-    /// The slot of the arena, which holds the tensors that live within one segment.
+    /// The slot of the host's arena, which holds the tensors that live within one segment.
     pub const ARENA: Self = Self(0);
+
+    /// The arena of the session's device, if that is not the host.
+    pub const DEVICE_ARENA: Self = Self(1);
 
     #[inline]
     fn index(self) -> usize {
@@ -64,6 +68,17 @@ impl Address {
     }
 }
 
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.slot {
+            Slot::ARENA => f.write_str("arena")?,
+            Slot::DEVICE_ARENA => f.write_str("device")?,
+            Slot(slot) => write!(f, "slot{slot}")?,
+        }
+        write!(f, "[{}..{}]", self.offset, self.end())
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Window {
     base: *mut u8,
@@ -102,7 +117,8 @@ pub struct Memory {
     windows: Vec<Window>,
     backings: Vec<Backing>,
     loans: Vec<Slot>,
-    runtime: Option<Arc<dyn DeviceRuntime>>,
+    /// The host's, then the device's if there is one.
+    runtimes: Vec<Arc<dyn DeviceRuntime>>,
     limit: usize,
     allocated: usize,
     moved: usize,
@@ -119,13 +135,14 @@ impl Memory {
     pub fn new(slots: usize) -> Self {
         let mut backings: Vec<Backing> = (0..slots).map(|_| Backing::default()).collect();
         let windows = backings.iter_mut().map(Backing::window).collect();
-        let loans = Vec::new();
-        Self { windows, backings, loans, runtime: None, limit: usize::MAX, allocated: 0, moved: 0 }
+        let (loans, runtimes) = (Vec::new(), Vec::new());
+        Self { windows, backings, loans, runtimes, limit: usize::MAX, allocated: 0, moved: 0 }
     }
 
-    /// A table of empty slots that allocates at most `limit` bytes from `runtime`.
-    pub fn on_device(slots: usize, runtime: Arc<dyn DeviceRuntime>, limit: usize) -> Self {
-        Self { runtime: Some(runtime), limit, ..Self::new(slots) }
+    /// A table of empty slots that allocates at most `limit` bytes. They come from the first of
+    /// `runtimes`, except that the device's arena comes from the last.
+    pub fn on_devices(slots: usize, runtimes: Vec<Arc<dyn DeviceRuntime>>, limit: usize) -> Self {
+        Self { runtimes, limit, ..Self::new(slots) }
     }
 
     /// Makes `slot` show a constant, read-only.
@@ -209,7 +226,9 @@ impl Memory {
             // Freeing first keeps the peak at the larger of the two sizes.
             self.replace(slot, Buffer::default());
         }
-        let mut buffer = match &self.runtime {
+        let runtime =
+            if slot == Slot::DEVICE_ARENA { self.runtimes.last() } else { self.runtimes.first() };
+        let mut buffer = match runtime {
             Some(runtime) => runtime.allocate(bytes)?,
             None => Buffer::zeroed(bytes)?,
         };

@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::ops::Deref;
+use std::ops::{AddAssign, Deref};
 use std::sync::Arc;
 
 use bevy_ecs::component::Component;
 use smallvec::SmallVec;
 
-use crate::{DType, Dims, Integers, Layout, Result, Tensor, ensure, error};
+use crate::{DType, Dims, Integers, Layout, Result, Tensor, elements, ensure, error};
 
 /// The types of a node's outputs.
 pub type DTypes = SmallVec<[DType; 2]>;
@@ -92,6 +92,45 @@ impl<'a> From<&'a Tensor> for TensorInfo<'a> {
     }
 }
 
+/// What one launch does by the operator's definition, whatever shortcuts its kernel takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    /// Multiplications and additions, for the operators that count them.
+    pub flops: u64,
+    /// Bytes read and written.
+    pub bytes: u64,
+}
+
+impl Work {
+    /// No arithmetic, and one pass over the elements that `op` reads and writes.
+    pub fn traffic(
+        op: &(impl Operator + ?Sized),
+        inputs: &[TensorInfo<'_>],
+        outputs: &[TensorInfo<'_>],
+    ) -> Self {
+        let read = (0..).zip(inputs).filter(|&(index, _)| op.reads(index) == Reads::Data);
+        let bytes = |tensor: &TensorInfo<'_>| {
+            // A broadcast view repeats its elements, and a sliced one skips some.
+            let distinct = elements(tensor.shape).min(tensor.layout.extent(tensor.shape));
+            (distinct * tensor.dtype.size()) as u64
+        };
+        Self { flops: 0, bytes: read.map(|(_, input)| input).chain(outputs).map(bytes).sum() }
+    }
+
+    /// With a multiplication and an addition more for each of `terms` of each element of `shape`.
+    pub fn with_sums(self, shape: &[usize], terms: usize) -> Self {
+        let flops = (2 * elements(shape) as u64).saturating_mul(terms as u64);
+        Self { flops: self.flops.saturating_add(flops), ..self }
+    }
+}
+
+impl AddAssign for Work {
+    fn add_assign(&mut self, other: Self) {
+        self.flops = self.flops.saturating_add(other.flops);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
 /// An operator with its attributes. Implementors derive `Debug` and `PartialEq`.
 pub trait Operator: Attributes + Debug + Send + Sync {
     /// The name that errors and reports use.
@@ -117,6 +156,12 @@ pub trait Operator: Attributes + Debug + Send + Sync {
     /// Whether small inputs always give small outputs, which are cheap to keep in a plan.
     fn stays_small(&self) -> bool {
         false
+    }
+
+    /// What one launch does, for profiles. The shapes are ones that [`infer`](Self::infer) took
+    /// and gave.
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        Work::traffic(self, inputs, outputs)
     }
 }
 

@@ -15,6 +15,27 @@ use crate::{DType, Tensor};
 /// An index into [`Program::tensors`].
 pub type TensorId = usize;
 
+/// Where a segment's kernels run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Site {
+    /// On the CPU.
+    #[default]
+    Host,
+    /// On the session's device, which is not the CPU.
+    Device,
+}
+
+impl Site {
+    /// The slot of its arena. Every other slot is the host's.
+    #[inline]
+    pub const fn arena(self) -> Slot {
+        match self {
+            Self::Host => Slot::ARENA,
+            Self::Device => Slot::DEVICE_ARENA,
+        }
+    }
+}
+
 /// Where a tensor's elements are kept.
 #[derive(Clone, Debug)]
 pub enum Home {
@@ -78,6 +99,8 @@ pub struct Import<T = TensorId> {
 /// A run of kernels whose shapes are all known before the first launches.
 #[derive(Clone, Debug, Default)]
 pub struct SegmentDef {
+    /// Where they run.
+    pub site: Site,
     /// Its kernels in [`Program::kernels`], in execution order.
     pub kernels: Range<usize>,
     /// What its plans are keyed by.
@@ -166,7 +189,7 @@ pub struct Carry {
     pub mode: CarryMode,
 }
 
-/// Everything that a session needs to run a graph on one device.
+/// Everything that a session needs to run a graph.
 #[derive(Clone)]
 pub struct Program {
     /// The tensors.
@@ -183,10 +206,8 @@ pub struct Program {
     pub summaries: usize,
     /// The outputs that feed inputs.
     pub carries: Vec<Carry>,
-    /// The number of slots in use, the arena's included.
+    /// The number of slots in use, the arenas' included.
     pub slots: usize,
-    /// The device's kernel that changes a tensor's layout.
-    pub copy: KernelMod,
-    /// The host's, for per-shape kernels.
-    pub host_copy: KernelMod,
+    /// For each [`Site`] in use, its kernel that changes a tensor's layout.
+    pub copies: Vec<KernelMod>,
 }

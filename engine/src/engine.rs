@@ -1,16 +1,17 @@
 //! The engine: what is registered once, and applies to every model that it loads.
 
+use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use bevy_ecs::system::IntoSystem;
-use bevy_ecs::world::World;
-use stepwell_components::{Result, error};
+use bevy_ecs::prelude::{Component, Entity, In, InMut, World};
+use stepwell_components::entities::SourceNode;
+use stepwell_components::{Error, Result, error};
 use stepwell_cpu::InstructionSet;
 use stepwell_formats::onnx::OnnxReader;
 use stepwell_graph::{Backend, Graph};
-use stepwell_systems::{AddedSystem, Outcome, Position};
+use stepwell_systems::{AddedSystem, Extensions, Launch, Outcome, Position, WatchedNode};
 
 use crate::{Model, RuntimeManager};
 
@@ -26,6 +27,7 @@ impl<F: FnOnce(&mut Engine)> Plugin for F {
     }
 }
 
+type Rewrite = Arc<dyn Fn(&mut Graph) -> Result + Send + Sync>;
 type Setup = Arc<dyn Fn(&mut World) + Send + Sync>;
 
 /// Plugins, operators and devices. A model keeps what its engine had when it was loaded.
@@ -34,7 +36,8 @@ pub struct Engine {
     runtimes: Arc<RuntimeManager>,
     onnx: Arc<OnnxReader>,
     backends: AHashMap<String, Arc<Backend>>,
-    pub(crate) systems: Vec<AddedSystem>,
+    pub(crate) extensions: Extensions,
+    pub(crate) rewrites: Vec<Rewrite>,
     pub(crate) setups: Vec<Setup>,
 }
 
@@ -47,7 +50,8 @@ impl Engine {
             runtimes,
             onnx,
             backends: AHashMap::new(),
-            systems: Vec::new(),
+            extensions: Extensions::default(),
+            rewrites: Vec::new(),
             setups: Vec::new(),
         };
         *engine.backend(stepwell_cpu::NAME) = stepwell_cpu::backend(InstructionSet::default());
@@ -88,17 +92,50 @@ impl Engine {
     }
 
     /// Adds a system to every session, each with its own instance. If it returns an error or
-    /// panics, the step fails with its name.
-    pub fn add_system<S, Out, Marker>(
+    /// panics, the step fails with its name. The same holds for the other kinds of system.
+    pub fn add_system<Out: Outcome, Marker>(
         &mut self,
         position: impl Into<Position>,
-        system: S,
-    ) -> &mut Self
-    where
-        S: IntoSystem<(), Out, Marker> + Clone + Send + Sync + 'static,
-        Out: Outcome,
-    {
-        self.systems.push(AddedSystem::new(position, system));
+        system: impl AddedSystem<(), Out, Marker>,
+    ) -> &mut Self {
+        self.extensions.in_stage(position.into(), system);
+        self
+    }
+
+    /// Starts adding systems around the launches of the kernels that have a `C`: a component of
+    /// your own to choose some, or [`Op`](crate::world::Op) for all. A kernel may stand for several
+    /// nodes, and a view has no launch.
+    pub fn watch<C: Component>(&mut self) -> Watch<'_, C> {
+        Watch { extensions: &mut self.extensions, marker: PhantomData }
+    }
+
+    /// Adds a system that runs after each of the model's nodes that passes `choose`, while all its
+    /// inputs and outputs are in memory. Such a node is not fused with others.
+    pub fn after_node<Out: Outcome, Marker>(
+        &mut self,
+        choose: impl Fn(&SourceNode) -> bool + Send + Sync + 'static,
+        system: impl AddedSystem<In<WatchedNode>, Out, Marker>,
+    ) -> &mut Self {
+        self.extensions.after_node(choose, system);
+        self
+    }
+
+    /// Adds a system that runs when a step has failed, and may add to its error.
+    pub fn on_failure<Out: Outcome, Marker>(
+        &mut self,
+        system: impl AddedSystem<InMut<'static, Error>, Out, Marker>,
+    ) -> &mut Self {
+        self.extensions.on_failure(system);
+        self
+    }
+
+    /// Adds a rewrite that sees each graph as it was read, before the built-in ones. Those of a
+    /// device, which come last, are added to its [`backend`](Self::backend).
+    pub fn add_rewrite(
+        &mut self,
+        rewrite: impl Fn(&mut Graph) -> Result + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.rewrites.push(Arc::new(rewrite));
         self
     }
 
@@ -149,5 +186,32 @@ impl Engine {
 impl Default for Engine {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+/// Adds systems around the launches of the kernels that have a `C`. See [`Engine::watch`].
+pub struct Watch<'a, C> {
+    extensions: &'a mut Extensions,
+    marker: PhantomData<C>,
+}
+
+impl<C: Component> Watch<'_, C> {
+    /// Adds a system that is given each such kernel just before its launch.
+    pub fn before_launch<Out: Outcome, Marker>(
+        self,
+        system: impl AddedSystem<In<Entity>, Out, Marker>,
+    ) -> Self {
+        self.extensions.before_launch::<C, _, _>(system);
+        self
+    }
+
+    /// Adds a system that is given each such launch when it has finished. An input that the
+    /// kernel overwrote in place then holds the result.
+    pub fn after_launch<Out: Outcome, Marker>(
+        self,
+        system: impl AddedSystem<In<Launch>, Out, Marker>,
+    ) -> Self {
+        self.extensions.after_launch::<C, _, _>(system);
+        self
     }
 }

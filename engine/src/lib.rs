@@ -21,8 +21,12 @@
 //! # Ok::<(), stepwell::Error>(())
 //! ```
 
+#[cfg(feature = "criterion")]
+pub mod benchmark;
 mod engine;
 mod model;
+#[cfg(feature = "observers")]
+pub mod observe;
 mod runtimes;
 mod session;
 mod state;
@@ -32,7 +36,7 @@ mod steps;
 ///
 /// Its derive macros need the name in scope: `use stepwell::bevy_ecs::{self, prelude::*};`.
 pub use bevy_ecs;
-pub use engine::{Engine, Plugin};
+pub use engine::{Engine, Plugin, Watch};
 pub use model::Model;
 pub use runtimes::RuntimeManager;
 pub use session::{Outputs, Session, SessionOptions};
@@ -54,8 +58,11 @@ pub mod world {
     pub use stepwell_components::kernel::{KernelMod, Resized};
     pub use stepwell_components::memory::{Address, Slot};
     pub use stepwell_components::op::Op;
+    pub use stepwell_components::program::Site;
+    pub use stepwell_components::tap::Side;
     pub use stepwell_components::task::{Task, Tasks};
-    pub use stepwell_systems::{LoopCount, Outcome, Segment, Tensors};
+    pub use stepwell_systems::{AddedSystem, Launch, LoopCount, NodeOperand, Outcome, Segment};
+    pub use stepwell_systems::{Tensors, TensorsMut, WatchedNode};
 }
 
 /// What it takes to add an operator, a kernel, a rewrite or a device.
@@ -64,7 +71,10 @@ pub mod extend {
         DeviceRuntime, GraphId, PreparedWeights, SerialStream, Stream,
     };
     pub use stepwell_components::kernel::{Kernel, KernelMod, Resize};
-    pub use stepwell_components::op::{DTypes, Effect, Op, Operator, Reads, Shapes, TensorInfo};
+    pub use stepwell_components::op::{
+        DTypes, Effect, Op, Operator, Reads, Shapes, TensorInfo, Work,
+    };
+    pub use stepwell_components::queue::{Job, Queue};
     pub use stepwell_components::task::{Draw, Io};
     pub use stepwell_components::{Buffer, Dims, Layout};
     pub use stepwell_graph::rewrite::Editor;

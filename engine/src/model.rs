@@ -9,7 +9,7 @@ use stepwell_components::entities::Name;
 use stepwell_components::port::Port;
 use stepwell_components::program::{Carry, Program};
 use stepwell_components::{Result, catch_panic, error};
-use stepwell_graph::{Graph, Target, Weight, lower, rewrite};
+use stepwell_graph::{Graph, Target, Targets, Weight, lower, rewrite};
 
 use crate::{Engine, Session, SessionOptions};
 
@@ -169,28 +169,32 @@ impl Model {
     pub(crate) fn program(
         &self,
         variant: &Variant,
-        runtime: &dyn DeviceRuntime,
+        devices: &[(Device, Arc<dyn DeviceRuntime>)],
     ) -> Result<Arc<Program>> {
         let mut compiled = self.0.compiled.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(found) = compiled.iter().find(|compiled| compiled.variant == *variant) {
             return Ok(Arc::clone(&found.program));
         }
-        let (engine, weights, host_weights) =
-            (&self.0.engine, runtime.weights(self.0.id), Arc::default());
-        let device =
-            Target { backend: engine.find_backend(&variant.device.name)?, weights: &weights };
-        let host =
-            Target { backend: engine.find_backend(stepwell_cpu::NAME)?, weights: &host_weights };
+        let weights: Vec<_> =
+            devices.iter().map(|(_, runtime)| runtime.weights(self.0.id)).collect();
+        let target = |index: usize| -> Result<_> {
+            let backend = self.0.engine.find_backend(&devices[index].0.name)?;
+            Ok(Target { backend, weights: &weights[index] })
+        };
+        let targets = Targets {
+            host: target(0)?,
+            device: (devices.len() > 1).then(|| target(1)).transpose()?,
+        };
 
         let is_similar = |other: &&Compiled| {
             Variant { carries: variant.carries.clone(), ..other.variant.clone() } == *variant
         };
         let graph = match compiled.iter().find(is_similar) {
             Some(similar) => Arc::clone(&similar.graph),
-            None => Arc::new(catch_panic(|| self.rewritten(variant, device, host))?),
+            None => Arc::new(catch_panic(|| self.rewritten(variant, targets))?),
         };
         let program =
-            Arc::new(catch_panic(|| lower(Graph::clone(&graph), &variant.carries, device, host))?);
+            Arc::new(catch_panic(|| lower(Graph::clone(&graph), &variant.carries, targets))?);
         if compiled.len() == KEPT_PROGRAMS {
             compiled.remove(0);
         }
@@ -198,13 +202,18 @@ impl Model {
         Ok(program)
     }
 
-    fn rewritten(&self, variant: &Variant, device: Target<'_>, host: Target<'_>) -> Result<Graph> {
-        let mut graph = self.0.graph.clone();
+    fn rewritten(&self, variant: &Variant, targets: Targets<'_>) -> Result<Graph> {
+        let (Shared { engine, graph, .. }, Targets { host, device }) = (&*self.0, targets);
+        let mut graph = graph.clone();
         graph.freeze(&variant.thawed);
         variant.pins.iter().try_for_each(|name| graph.pin(name))?;
+        if engine.extensions.watches_nodes() {
+            graph.tap(|node| engine.extensions.watchers_of(node));
+        }
         if variant.optimize {
+            engine.rewrites.iter().try_for_each(|rewrite| rewrite(&mut graph))?;
             rewrite::optimize(&mut graph, host)?;
-            device.backend.rewrite(&mut graph)?;
+            device.unwrap_or(host).backend.rewrite(&mut graph)?;
         }
         Ok(graph)
     }

@@ -19,7 +19,7 @@ use crate::model::{Shared, Variant};
 /// How a session runs. Set the fields that matter, and take the rest from `Default`.
 #[derive(Clone, Debug)]
 pub struct SessionOptions {
-    /// Where it runs. The default is the CPU.
+    /// Where it runs. The default is the CPU, which also runs what another has no kernel for.
     pub device: Device,
     /// The most threads that a step uses, the caller's included. The default is one a core.
     pub threads: Option<usize>,
@@ -66,16 +66,21 @@ pub struct Session {
 }
 
 fn build(model: &Model, variant: &Variant, settings: &Settings) -> Result<Scheduler> {
-    let (engine, program) = (&model.0.engine, model.program(variant, &*settings.device)?);
-    let mut scheduler = Scheduler::new(&program, &variant.device, settings, &engine.systems)?;
+    let (engine, program) = (&model.0.engine, model.program(variant, &settings.devices)?);
+    let mut scheduler = Scheduler::new(&program, settings, &engine.extensions)?;
     engine.setups.iter().for_each(|setup| setup(scheduler.world()));
     Ok(scheduler)
 }
 
 impl Session {
     pub(crate) fn new(model: Model, options: SessionOptions) -> Result<Self> {
+        let mut devices = vec![options.device.clone()];
+        if *options.device.name != *stepwell_cpu::NAME {
+            devices.insert(0, Device::new(stepwell_cpu::NAME, 0));
+        }
+        let open = |device| model.0.engine.runtimes().get(&device).map(|runtime| (device, runtime));
         let settings = Settings {
-            device: model.0.engine.runtimes().get(&options.device)?,
+            devices: devices.into_iter().map(open).collect::<Result<_>>()?,
             threads: options.threads,
             strategy: options.strategy,
             plan_cache_bytes: options.plan_cache_bytes,

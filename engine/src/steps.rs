@@ -23,6 +23,12 @@ impl Inputs {
         Self::default()
     }
 
+    /// The inputs that are set.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, TensorView<'_>)> {
+        let set = self.0.iter().filter(|entry| entry.is_set);
+        set.filter_map(|entry| Some((&*entry.name, entry.tensor.as_ref()?.view())))
+    }
+
     fn entry(&mut self, name: &str) -> &mut Entry {
         let position = self.0.iter().position(|entry| entry.name == name).unwrap_or_else(|| {
             self.0.push(Entry { name: name.into(), tensor: None, is_set: false });

@@ -27,8 +27,10 @@ type Rewrite = Arc<dyn Fn(&mut Graph) -> Result + Send + Sync>;
 
 /// One kind of device's kernels and rewrites.
 ///
-/// Every backend needs a kernel for [`Export`](crate::ops::Export), which the engine also uses
-/// to change layouts, and one for [`Publish`](crate::ops::Publish).
+/// A node runs on the CPU if the device has no kernel for it, or if making one fails as
+/// `Unsupported`. The CPU's kernels also stand in for any of the engine's copies that it lacks:
+/// [`Transfer`](crate::ops::Transfer), [`Publish`](crate::ops::Publish), and
+/// [`Export`](crate::ops::Export), which changes layouts.
 #[derive(Clone, Default)]
 pub struct Backend {
     kernels: AHashMap<TypeId, Factory>,

@@ -8,7 +8,7 @@ use stepwell_components::op::Op;
 use stepwell_components::port::{Dim, Port};
 use stepwell_components::{DType, Element, Result, Tensor, ensure, error};
 
-use crate::ops::{Gate, LoopEntrance, LoopExit, Merge};
+use crate::ops::{Gate, LoopEntrance, LoopExit, Merge, is_loop};
 use crate::{Graph, Node, Scope, ValueId, ValueInfo, Weight};
 
 /// What the body of a loop is given.
@@ -149,7 +149,15 @@ impl GraphBuilder {
         for &value in inputs.iter().chain(&self.after) {
             self.visible(value).map_err(|error| self.origin_of(&op).blame(error))?;
         }
-        self.push_unchecked(op, inputs)
+        let outputs = self.push_unchecked(op, inputs)?;
+        if let (None, Some(node)) = (&self.origin, self.graph.nodes.last())
+            && !is_loop(&node.op)
+        {
+            let all =
+                |values: &[ValueId]| values.iter().copied().map(Some).collect::<SmallVec<[_; 4]>>();
+            self.record_source(node.origin.0[0].clone(), all(inputs), all(&outputs));
+        }
+        Ok(outputs)
     }
 
     /// Adds an `If`: only the side that `condition` picks is planned and run.

@@ -13,6 +13,7 @@ use stepwell_components::{DType, Result, Tensor, error};
 
 use crate::Weight;
 use crate::ops::LoopExit;
+use crate::sources::Source;
 
 /// A tensor of a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -106,6 +107,8 @@ pub struct Graph {
     pub(crate) summaries: usize,
     /// The last of the inputs.
     pub(crate) weights: Vec<Weight>,
+    /// Empty once the nodes have moved.
+    pub(crate) sources: Arc<Vec<Source>>,
 }
 
 impl Graph {
@@ -177,17 +180,23 @@ impl Graph {
 
     /// Removes the nodes that no output or effect depends on, and frees unused constants.
     pub fn remove_dead_code(&mut self) {
+        let (keep, live) = self.find_live();
+        let mut keep = keep.into_iter();
+        self.nodes.retain(|_| keep.next() == Some(true));
+        self.sources = Arc::default();
+        for (value, _) in self.values.iter_mut().zip(live).filter(|(_, live)| !live) {
+            value.constant = None;
+        }
+    }
+
+    /// For each node, and for each value, whether an output or an effect depends on it.
+    pub(crate) fn find_live(&self) -> (Vec<bool>, Vec<bool>) {
         let mut live = vec![false; self.values.len()];
         self.outputs.iter().for_each(|(_, value)| live[value.index()] = true);
         // A loop's exit comes after its body, so an effect in the body needs a second sweep.
         let mut keep = vec![false; self.nodes.len()];
         while self.mark_live(&mut keep, &mut live) {}
-
-        let mut keep = keep.into_iter();
-        self.nodes.retain(|_| keep.next() == Some(true));
-        for (value, _) in self.values.iter_mut().zip(live).filter(|(_, live)| !live) {
-            value.constant = None;
-        }
+        (keep, live)
     }
 
     /// One backward sweep. Returns whether it found a live loop whose exit it had passed.

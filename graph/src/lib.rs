@@ -7,10 +7,11 @@ mod graph;
 mod lower;
 pub mod ops;
 pub mod rewrite;
+mod sources;
 mod weights;
 
 pub use backend::{Backend, KernelRequest, Target};
 pub use builder::{GraphBuilder, LoopBody, LoopResults};
 pub use graph::{Graph, Node, Scope, ValueId, ValueInfo};
-pub use lower::lower;
+pub use lower::{Targets, lower};
 pub use weights::Weight;

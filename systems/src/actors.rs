@@ -5,7 +5,7 @@ use std::ops::Range;
 use bevy_ecs::prelude::*;
 use stepwell_components::memory::{Address, Slot};
 use stepwell_components::port::Port;
-use stepwell_components::program::{Import, LoopDef};
+use stepwell_components::program::{Import, LoopDef, Site};
 use stepwell_components::{DType, Dims};
 
 use crate::pipeline::Timing;
@@ -43,6 +43,11 @@ impl Segment {
     /// Its position among the actors of a step.
     pub fn position(&self) -> usize {
         self.position
+    }
+
+    /// Where its kernels run.
+    pub fn site(&self) -> Site {
+        self.plan.site
     }
 
     /// Its kernels, in execution order.

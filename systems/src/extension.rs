@@ -1,168 +1,177 @@
 //! How users' systems join a step.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use bevy_ecs::component::ComponentId;
 use bevy_ecs::prelude::*;
-use bevy_ecs::schedule::ScheduleConfigs;
-use bevy_ecs::system::{RunSystemError, ScheduleSystem, SystemParam};
-use stepwell_components::entities::Shape;
-use stepwell_components::memory::Address;
-use stepwell_components::{DType, Layout, Result, TensorView, catch_panic, error};
+use bevy_ecs::system::{RunSystemError, SystemInput};
+use stepwell_components::entities::SourceNode;
+use stepwell_components::{Error, Result, catch_panic, error};
 
-use crate::actors::Owner;
 use crate::runtime::Runtime;
-
-/// The stages of a step, in order.
-#[derive(SystemSet, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Stage {
-    /// Checks and binds the inputs, and finds the first segment's plan. Once a step.
-    Prepare,
-    /// Infers the shapes that changed. This and the next three fire whenever a segment's plan
-    /// changes, and under the pipeline once for each window of its kernels.
-    Infer,
-    /// Lets each changed kernel pick its variant, layouts, workspace and block count.
-    Resize,
-    /// Turns lifetimes into addresses.
-    Allocate,
-    /// Points each kernel's tasks at those addresses.
-    Record,
-    /// Runs the tasks. This and the next fire for each segment or window, in each iteration.
-    Launch,
-    /// Reads steering values, turns loops, and finds the next segment's plan.
-    Route,
-    /// Hands the outputs over. Once a step.
-    Collect,
-    /// Counts the step. State is committed after every system of this stage has succeeded.
-    Count,
-}
-
-impl Stage {
-    /// Before the stage's own systems.
-    pub const fn before(self) -> Position {
-        Position { stage: self, rank: 0 }
-    }
-
-    /// After the stage's own systems, and after those that were added in it.
-    pub const fn after(self) -> Position {
-        Position { stage: self, rank: 2 }
-    }
-}
-
-/// Where a system runs. A [`Stage`] itself stands for right after that stage's own systems.
-/// Systems at one position run in the order in which they were added.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    pub(crate) stage: Stage,
-    rank: u8,
-}
-
-impl From<Stage> for Position {
-    fn from(stage: Stage) -> Self {
-        Self { stage, rank: 1 }
-    }
-}
+use crate::stage::Position;
+use crate::watch::{Launch, WatchedNode};
 
 /// What an added system returns: nothing, or a result whose error fails the step.
 pub trait Outcome: 'static {
-    /// The message of the failure, if it is one.
-    fn failure(self) -> Option<String>;
+    /// Turns it into the step's result. Stepwell's own errors keep their kind and their node.
+    fn into_result(self) -> Result;
 }
 
 impl Outcome for () {
-    fn failure(self) -> Option<String> {
-        None
+    fn into_result(self) -> Result {
+        Ok(())
     }
 }
 
 impl<E: Display + 'static> Outcome for Result<(), E> {
-    fn failure(self) -> Option<String> {
-        self.err().map(|error| error.to_string())
+    fn into_result(self) -> Result {
+        self.map_err(|failure| {
+            let own = (&failure as &dyn Any).downcast_ref::<Error>();
+            own.cloned().unwrap_or_else(|| error!(System, "{failure}"))
+        })
     }
 }
 
-type Factory = dyn Fn(&mut World) -> ScheduleConfigs<ScheduleSystem> + Send + Sync;
+/// A function that can be added as a system: its first parameter is `Input` unless that is `()`,
+/// and the rest are Bevy's system parameters. Each session runs a clone of its own.
+pub trait AddedSystem<Input: SystemInput, Out, Marker>:
+    IntoSystem<Input, Out, Marker> + Clone + Send + Sync + 'static
+{
+}
 
-/// A user's system, from which each session makes its own instance.
-#[derive(Clone)]
-pub struct AddedSystem {
-    pub(crate) position: Position,
+impl<S, Input: SystemInput, Out, Marker> AddedSystem<Input, Out, Marker> for S where
+    S: IntoSystem<Input, Out, Marker> + Clone + Send + Sync + 'static
+{
+}
+
+/// A system, whatever its outcome's type.
+trait Run<Input: SystemInput>: Send + Sync {
+    fn call(&mut self, input: Input::Inner<'_>, world: &mut World) -> Result;
+}
+
+impl<S: System<Out: Outcome>> Run<S::In> for S {
+    #[inline]
+    fn call(&mut self, input: <S::In as SystemInput>::Inner<'_>, world: &mut World) -> Result {
+        match self.run(input, world) {
+            Ok(outcome) => outcome.into_result(),
+            Err(RunSystemError::Skipped(_)) => Ok(()),
+            Err(RunSystemError::Failed(error)) => {
+                Err(error!(System, "{}", error.to_string().trim_end()))
+            }
+        }
+    }
+}
+
+/// A user's system in one world. Bevy would go on after its failure or panic, and not name it.
+pub(crate) struct Instance<Input> {
     name: &'static str,
-    make: Arc<Factory>,
+    system: Box<dyn Run<Input>>,
 }
 
-impl AddedSystem {
-    /// Wraps `system` so that its failure or panic fails the step with its name, and so that it
-    /// is skipped once the step has failed. Bevy would do neither.
-    pub fn new<S, Out, Marker>(position: impl Into<Position>, system: S) -> Self
-    where
-        S: IntoSystem<(), Out, Marker> + Clone + Send + Sync + 'static,
-        Out: Outcome,
-    {
-        let name = std::any::type_name::<S>();
-        let make = move |world: &mut World| {
-            let mut system = IntoSystem::into_system(system.clone());
+impl<Input: SystemInput> Instance<Input> {
+    #[inline]
+    pub(crate) fn try_run(&mut self, input: Input::Inner<'_>, world: &mut World) -> Result {
+        catch_panic(|| self.system.call(input, world)).map_err(|error| named(error, self.name))
+    }
+
+    /// Runs the system, unless the step has failed. An error or a panic fails the step.
+    #[inline]
+    pub(crate) fn run(&mut self, input: Input::Inner<'_>, world: &mut World) {
+        if world.resource::<Runtime>().failure.is_none()
+            && let Err(error) = self.try_run(input, world)
+        {
+            world.resource_mut::<Runtime>().fail(error);
+        }
+    }
+}
+
+fn named(error: Error, system: &str) -> Error {
+    error.context(format_args!("system '{system}'"))
+}
+
+type Factory<Input> = Arc<dyn Fn(&mut World) -> Result<Instance<Input>> + Send + Sync>;
+
+fn factory<Input: SystemInput + 'static, Out: Outcome, Marker>(
+    system: impl AddedSystem<Input, Out, Marker>,
+) -> Factory<Input> {
+    let name = std::any::type_name_of_val(&system);
+    Arc::new(move |world| {
+        let instantiate = || {
+            let mut system = Box::new(IntoSystem::into_system(system.clone()));
             system.initialize(world);
-            let wrapper = move |world: &mut World| {
-                if world.resource::<Runtime>().failure.is_some() {
-                    return;
-                }
-                let outcome = catch_panic(|| match system.run((), world) {
-                    Ok(outcome) => {
-                        outcome.failure().map_or(Ok(()), |message| Err(error!(System, "{message}")))
-                    }
-                    Err(RunSystemError::Skipped(_)) => Ok(()),
-                    Err(RunSystemError::Failed(error)) => {
-                        Err(error!(System, "{}", error.to_string().trim_end()))
-                    }
-                });
-                if let Err(error) = outcome {
-                    world
-                        .resource_mut::<Runtime>()
-                        .fail(error.context(format_args!("system '{name}'")));
-                }
-            };
-            wrapper.into_configs()
+            Ok(Instance { name, system })
         };
-        Self { position: position.into(), name, make: Arc::new(make) }
-    }
-
-    pub(crate) fn instantiate(&self, world: &mut World) -> Result<ScheduleConfigs<ScheduleSystem>> {
-        catch_panic(|| Ok((self.make)(world)))
-            .map_err(|error| error.context(format_args!("system '{}'", self.name)))
-    }
+        catch_panic(instantiate).map_err(|error| named(error, name))
+    })
 }
 
-/// Lets a system read tensors.
-#[derive(SystemParam)]
-pub struct Tensors<'w, 's> {
-    runtime: Res<'w, Runtime>,
-    tensors: Query<'w, 's, TensorParts>,
+/// Registers the component that marks a watcher's kernels.
+type Marking = fn(&mut World) -> ComponentId;
+type Choice = Arc<dyn Fn(&SourceNode) -> bool + Send + Sync>;
+
+/// The users' systems, from which each session makes its own instances.
+#[derive(Clone, Default)]
+pub struct Extensions {
+    pub(crate) in_stages: Vec<(Position, Factory<()>)>,
+    pub(crate) before_launch: Vec<(Marking, Factory<In<Entity>>)>,
+    pub(crate) after_launch: Vec<(Marking, Factory<In<Launch>>)>,
+    pub(crate) after_node: Vec<(Choice, Factory<In<WatchedNode>>)>,
+    pub(crate) on_failure: Vec<Factory<InMut<'static, Error>>>,
 }
 
-pub(crate) type TensorParts =
-    (&'static DType, &'static Shape, &'static Layout, &'static Address, &'static Owner);
-
-impl Tensors<'_, '_> {
-    /// The shape of `tensor` in this step. There is none before the step reaches the tensor's
-    /// segment, or if its branch is not taken.
-    pub fn shape(&self, tensor: Entity) -> Option<&[usize]> {
-        let (_, shape, _, _, owner) = self.tensors.get(tensor).ok()?;
-        shape.get().filter(|_| self.runtime.has_reached(owner.0))
+impl Extensions {
+    /// Adds a system that runs at `position`.
+    pub fn in_stage<Out: Outcome, M>(
+        &mut self,
+        position: Position,
+        system: impl AddedSystem<(), Out, M>,
+    ) {
+        self.in_stages.push((position, factory(system)));
     }
 
-    /// What the memory of `tensor` holds now. That is its value for an input, a constant, and
-    /// once launched an output or a pinned tensor. The memory of others is soon reused.
-    pub fn view(&self, tensor: Entity) -> Option<TensorView<'_>> {
-        view(&self.runtime, self.tensors.get(tensor).ok()?)
+    /// Adds one that runs before the launch of each kernel that has a `C`.
+    pub fn before_launch<C: Component, Out: Outcome, M>(
+        &mut self,
+        system: impl AddedSystem<In<Entity>, Out, M>,
+    ) {
+        self.before_launch.push((World::register_component::<C>, factory(system)));
     }
-}
 
-pub(crate) fn view<'a>(
-    runtime: &'a Runtime,
-    (&dtype, shape, layout, &address, owner): (&DType, &'a Shape, &'a Layout, &Address, &Owner),
-) -> Option<TensorView<'a>> {
-    let shape = shape.get().filter(|_| runtime.has_reached(owner.0))?;
-    TensorView::strided(dtype, shape, layout.explicit_strides(), runtime.memory.read(address).ok()?)
-        .ok()
+    /// Adds one that runs after it.
+    pub fn after_launch<C: Component, Out: Outcome, M>(
+        &mut self,
+        system: impl AddedSystem<In<Launch>, Out, M>,
+    ) {
+        self.after_launch.push((World::register_component::<C>, factory(system)));
+    }
+
+    /// Adds one that runs after each of the model's nodes that passes `choose`.
+    pub fn after_node<Out: Outcome, M>(
+        &mut self,
+        choose: impl Fn(&SourceNode) -> bool + Send + Sync + 'static,
+        system: impl AddedSystem<In<WatchedNode>, Out, M>,
+    ) {
+        self.after_node.push((Arc::new(choose), factory(system)));
+    }
+
+    /// Adds one that runs when a step has failed.
+    pub fn on_failure<Out: Outcome, M>(
+        &mut self,
+        system: impl AddedSystem<InMut<'static, Error>, Out, M>,
+    ) {
+        self.on_failure.push(factory(system));
+    }
+
+    /// Whether any system runs after nodes.
+    pub fn watches_nodes(&self) -> bool {
+        !self.after_node.is_empty()
+    }
+
+    /// The numbers of those that run after `node`.
+    pub fn watchers_of(&self, node: &SourceNode) -> Vec<usize> {
+        (0..self.after_node.len()).filter(|&watcher| (self.after_node[watcher].0)(node)).collect()
+    }
 }

@@ -6,6 +6,7 @@
 mod actors;
 mod arena;
 mod control;
+mod executor;
 mod extension;
 mod pipeline;
 mod plan;
@@ -14,12 +15,18 @@ mod rows;
 mod runtime;
 mod scheduler;
 mod spawn;
+mod stage;
 mod stages;
 mod state;
+mod tensors;
+mod watch;
 
 pub use actors::{LoopCount, Segment};
 pub use control::CancelToken;
-pub use extension::{AddedSystem, Outcome, Position, Stage, Tensors};
+pub use extension::{AddedSystem, Extensions, Outcome};
 pub use resize_actor::{ResizeActor, Ticket};
 pub use runtime::{MemoryReport, Settings, Statistics, Strategy};
 pub use scheduler::{Bindings, Results, Scheduler};
+pub use stage::{Position, Stage};
+pub use tensors::{Tensors, TensorsMut};
+pub use watch::{Launch, NodeOperand, WatchedNode};

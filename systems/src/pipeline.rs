@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 use bevy_ecs::prelude::*;
 use bevy_ecs::system::SystemState;
 
-use stepwell_components::device::Device;
 use stepwell_components::entities::{Shape, Value};
 
+use stepwell_components::program::Site;
 use stepwell_components::{Layout, Result, ensure};
 
 use crate::actors::Segment;
@@ -105,7 +105,6 @@ impl Shadow {
 
 /// A session's resize thread, which starts on first need, and the windows that it owes.
 pub(crate) struct Pipeline {
-    device: Device,
     settings: Settings,
     actor: Option<ResizeActor>,
     shadow: Option<Arc<Mutex<Shadow>>>,
@@ -118,9 +117,9 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(crate) fn new(device: &Device, settings: &Settings) -> Self {
-        let (device, settings, tickets) = (device.clone(), settings.clone(), Mutex::default());
-        Self { device, settings, actor: None, shadow: None, tickets, is_active: false, clock: None }
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let (settings, tickets) = (settings.clone(), Mutex::default());
+        Self { settings, actor: None, shadow: None, tickets, is_active: false, clock: None }
     }
 
     pub(crate) fn actor(&mut self) -> Result<&ResizeActor> {
@@ -160,8 +159,9 @@ pub(crate) fn start(
     planned: &Planned<'_, '_>,
 ) -> Result {
     let kernels = segment.kernels.len();
-    let may_choose =
-        runtime.strategy == Strategy::Auto && runtime.resizer.threads > 1 && kernels >= 4;
+    let may_choose = runtime.strategy == Strategy::Auto
+        && runtime.executors[Site::Host].resizer.threads > 1
+        && kernels >= 4;
     let is_wanted = runtime.strategy == Strategy::Pipeline
         || may_choose && segment.timing.favours_pipeline(kernels);
     if may_choose {
@@ -198,8 +198,7 @@ pub(crate) fn start(
 fn shadow(runtime: &mut Runtime) -> Result<Arc<Mutex<Shadow>>> {
     let pipeline = &mut runtime.pipeline;
     if pipeline.shadow.is_none() {
-        let mut world =
-            crate::spawn::world(&runtime.program, &pipeline.device, &pipeline.settings)?;
+        let mut world = crate::spawn::world(&runtime.program, &pipeline.settings)?;
         let mut schedule = stages::serial_schedule();
         schedule.add_systems((infer::infer_shapes, stages::resize::resize).chain());
         let planned = SystemState::new(&mut world);

@@ -10,6 +10,7 @@ use bevy_ecs::system::SystemParam;
 use stepwell_components::entities::{Outputs, Shape, Value, Workspace};
 use stepwell_components::kernel::Resized;
 use stepwell_components::memory::{Address, Slot};
+use stepwell_components::program::Site;
 use stepwell_components::task::{Fork, Tasks};
 use stepwell_components::{Layout, Result};
 
@@ -33,6 +34,7 @@ pub(crate) struct PlannedFork {
 /// The part of a plan that belongs to no kernel or tensor.
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
+    pub site: Site,
     /// The shapes, layouts and steering values of the imports. See [`push_key`].
     pub key: Vec<u64>,
     /// False while it is being made, and if that failed.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
-use stepwell_components::device::{DeviceRuntime, Stream};
+use stepwell_components::device::{Device, DeviceRuntime};
 use stepwell_components::entities::Shape;
 use stepwell_components::kernel::Resizer;
 use stepwell_components::memory::{Memory, Slot};
@@ -14,6 +14,7 @@ use stepwell_components::{DType, Error, Layout, Result, catch_panic, error};
 
 use crate::actors::{Slotted, Stop};
 use crate::control::Interrupt;
+use crate::executor::Executors;
 use crate::pipeline::Pipeline;
 use crate::plan::PlanCache;
 use crate::state::States;
@@ -33,8 +34,8 @@ pub enum Strategy {
 /// What a scheduler is built with.
 #[derive(Clone)]
 pub struct Settings {
-    /// Where memory and the stream come from.
-    pub device: Arc<dyn DeviceRuntime>,
+    /// The host, then the session's device if that is another.
+    pub devices: Vec<(Device, Arc<dyn DeviceRuntime>)>,
     /// The most threads that a step uses, or one a core.
     pub threads: Option<usize>,
     /// How new plans are made.
@@ -67,7 +68,7 @@ pub struct Statistics {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryReport {
-    /// The arena.
+    /// The arena, and the device's if there is one.
     pub arena: usize,
     /// The most that is live in the arena at once under the current plans.
     pub peak_live: usize,
@@ -177,8 +178,8 @@ pub struct Runtime {
 
     pub(crate) program: Arc<Program>,
     pub(crate) memory: Memory,
-    pub(crate) stream: Box<dyn Stream>,
-    pub(crate) resizer: Resizer,
+    pub(crate) executors: Executors,
+    /// For per-shape kernels.
     pub(crate) host_resizer: Resizer,
     pub(crate) cache: PlanCache,
     pub(crate) pipeline: Pipeline,

@@ -10,19 +10,20 @@ use std::time::Instant;
 
 use bevy_ecs::prelude::*;
 use bevy_ecs::world::WorldId;
-use stepwell_components::device::Device;
 use stepwell_components::memory::{Address, Slot};
 use stepwell_components::program::{Home, Program};
 use stepwell_components::{
-    Buffer, Result, Tensor, TensorMut, TensorView, catch_panic, ensure, error,
+    Buffer, Error, Result, Tensor, TensorMut, TensorView, catch_panic, ensure, error,
 };
 
 use crate::actors::{LoopCount, Segment};
 use crate::control::{CancelToken, Interrupt};
-use crate::extension::{AddedSystem, Stage, TensorParts, view};
+use crate::extension::{Extensions, Instance};
 use crate::resize_actor::ResizeActor;
 use crate::runtime::{MemoryReport, Phase, Runtime, Settings, Statistics, missing};
+use crate::stage::Stage;
 use crate::stages::Schedules;
+use crate::tensors::{TensorParts, view};
 
 /// One world, and the schedules that run steps on it.
 ///
@@ -32,6 +33,7 @@ pub struct Scheduler {
     world: World,
     id: WorldId,
     schedules: Schedules,
+    on_failure: Vec<Instance<InMut<'static, Error>>>,
     tensors: QueryState<TensorParts>,
 }
 
@@ -50,19 +52,20 @@ fn runtime(world: &mut World, id: WorldId) -> &mut Runtime {
 }
 
 impl Scheduler {
-    /// Spawns `program` on `device`, with `systems` added to the built-in ones.
+    /// Spawns `program`, with `extensions` added to the built-in systems.
     pub fn new(
         program: &Arc<Program>,
-        device: &Device,
         settings: &Settings,
-        systems: &[AddedSystem],
+        extensions: &Extensions,
     ) -> Result<Self> {
-        let mut world = crate::spawn::world(program, device, settings)?;
-        let watches =
-            |system: &AddedSystem| matches!(system.position.stage, Stage::Launch | Stage::Route);
-        world.resource_mut::<Runtime>().is_watched = systems.iter().any(watches);
-        let (id, schedules) = (world.id(), Schedules::new(&mut world, systems)?);
-        Ok(Self { tensors: world.query(), world, id, schedules })
+        let mut world = crate::spawn::world(program, settings)?;
+        let mut stages = extensions.in_stages.iter().map(|(position, _)| position.stage);
+        world.resource_mut::<Runtime>().is_watched =
+            stages.any(|stage| matches!(stage, Stage::Launch | Stage::Route));
+        let (id, schedules) = (world.id(), Schedules::new(&mut world, extensions)?);
+        let on_failure = extensions.on_failure.iter().map(|make| make(&mut world));
+        let on_failure = on_failure.collect::<Result<_>>()?;
+        Ok(Self { tensors: world.query(), world, id, schedules, on_failure })
     }
 
     fn runtime(&mut self) -> &mut Runtime {
@@ -112,7 +115,23 @@ impl Scheduler {
             schedules.end.run(world);
             Ok(())
         });
-        runtime(world, *id).failure.take().map_or(outcome, Err)
+        runtime(world, *id)
+            .failure
+            .take()
+            .map_or(outcome, Err)
+            .map_err(|error| self.annotate(error))
+    }
+
+    /// Shows a step's error to the systems that were added for it.
+    #[cold]
+    fn annotate(&mut self, mut error: Error) -> Error {
+        for system in &mut self.on_failure {
+            if let Err(failure) = system.try_run(&mut error, &mut self.world) {
+                error.add_note(format_args!("and then {failure}"));
+            }
+        }
+        self.runtime();
+        error
     }
 
     /// The loop-count actor's counts.
@@ -198,7 +217,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Grows the arena to at least `bytes`, and touches its pages.
+    /// Grows the host's arena to at least `bytes`, and touches its pages.
     pub fn reserve(&mut self, bytes: usize) -> Result {
         let memory = &mut self.runtime().memory;
         if memory.capacity(Slot::ARENA) < bytes {
@@ -217,7 +236,9 @@ impl Scheduler {
             if let Home::Slot(slot) = tensor.home { Some(slot) } else { None }
         });
         let kept: ahash::AHashSet<Slot> = states.all.iter().map(|state| state.input.slot).collect();
-        for slot in slots.chain([Slot::ARENA]).filter(|slot| !kept.contains(slot)) {
+        for slot in
+            slots.chain([Slot::ARENA, Slot::DEVICE_ARENA]).filter(|slot| !kept.contains(slot))
+        {
             memory.replace(slot, Buffer::default());
         }
         cache.clear();
@@ -235,7 +256,7 @@ impl Scheduler {
             .max();
         let Runtime { memory, states, cache, .. } = self.runtime();
         let (arena, state) = (
-            memory.capacity(Slot::ARENA),
+            memory.capacity(Slot::ARENA) + memory.capacity(Slot::DEVICE_ARENA),
             states.all.iter().map(|state| memory.capacity(state.input.slot)).sum(),
         );
         let slots = memory.allocated() - arena - state;

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bevy_ecs::bundle::NoBundleEffect;
 use bevy_ecs::prelude::*;
-use stepwell_components::device::Device;
 use stepwell_components::entities::{
     Branch, Constant, Guard, Input, Inputs, Operand, Output, Outputs,
 };
@@ -12,30 +11,35 @@ use stepwell_components::entities::{Shape, State, Summary, Value, Workspace};
 use stepwell_components::kernel::{Resized, Resizer};
 use stepwell_components::memory::{Address, Memory, Slot};
 use stepwell_components::program::{ActorDef, Carried, Home, Import, KernelDef, LoopDef, Program};
-use stepwell_components::program::{Scanned, SegmentDef, TensorDef, TensorId};
+use stepwell_components::program::{Scanned, SegmentDef, Site, TensorDef, TensorId};
+use stepwell_components::tap::Tap;
 use stepwell_components::task::{Draw, Tasks};
 use stepwell_components::{Layout, Result};
 
 use crate::actors::{DataPrepare, LoopCount, LoopEntrance, Owner, Segment, Slotted, Stop};
+use crate::executor::Executors;
 use crate::pipeline::Pipeline;
-use crate::plan::PlanCache;
+use crate::plan::{Plan, PlanCache};
 use crate::runtime::{Changes, Given, Phase, Returned, Runtime, Settings};
 use crate::state::States;
+use crate::watch::WatchedNode;
 
 /// Spawns the entities of `program`. Two worlds of one program have the same entity ids.
-pub(crate) fn world(program: &Arc<Program>, device: &Device, settings: &Settings) -> Result<World> {
+pub(crate) fn world(program: &Arc<Program>, settings: &Settings) -> Result<World> {
     let mut world = World::new();
-    let spawned = Spawned { program, tensors: spawn_tensors(&mut world, program, device) };
+    let spawned = Spawned { program, tensors: spawn_tensors(&mut world, program, settings) };
     let kernels: Vec<Entity> =
         world.spawn_batch(program.kernels.iter().map(|def| spawned.kernel(def))).collect();
     let entities =
         spawned.tensors.iter().chain(&kernels).map(|entity| entity.index_u32() as usize + 1).max();
     let route = spawned.actors(&mut world, &kernels);
     spawned.mark_ports(&mut world);
+    spawned.mark_taps(&mut world, &kernels);
 
     // Each output has a spare slot, for a caller's memory that its kernel cannot write directly.
     let slots = program.slots + program.outputs.len();
-    let mut memory = Memory::on_device(slots, Arc::clone(&settings.device), settings.memory_limit);
+    let runtimes = settings.devices.iter().map(|(_, runtime)| Arc::clone(runtime)).collect();
+    let mut memory = Memory::on_devices(slots, runtimes, settings.memory_limit);
     for tensor in &program.tensors {
         if let Home::Constant(slot, constant) = &tensor.home {
             memory.share(*slot, Arc::clone(constant));
@@ -43,7 +47,6 @@ pub(crate) fn world(program: &Arc<Program>, device: &Device, settings: &Settings
     }
     let inputs =
         program.inputs.iter().map(|(port, tensor)| (port.clone(), spawned.slotted(*tensor)));
-    let stream = settings.device.stream(settings.threads)?;
     let runtime = Runtime {
         phase: Phase::End,
         failure: None,
@@ -67,11 +70,10 @@ pub(crate) fn world(program: &Arc<Program>, device: &Device, settings: &Settings
         states: States::new(program, |tensor| spawned.slotted(tensor)),
         program: Arc::clone(program),
         memory,
-        resizer: Resizer { copy: program.copy.clone(), threads: stream.threads() },
-        host_resizer: Resizer { copy: program.host_copy.clone(), threads: 1 },
-        stream,
+        executors: Executors::new(program, settings)?,
+        host_resizer: Resizer { copy: program.copies[Site::Host as usize].clone(), threads: 1 },
         cache: PlanCache::new(settings.plan_cache_bytes),
-        pipeline: Pipeline::new(device, settings),
+        pipeline: Pipeline::new(settings),
         strategy: settings.strategy,
         is_watched: false,
         interrupt: Default::default(),
@@ -82,7 +84,7 @@ pub(crate) fn world(program: &Arc<Program>, device: &Device, settings: &Settings
     Ok(world)
 }
 
-fn spawn_tensors(world: &mut World, program: &Program, device: &Device) -> Vec<Entity> {
+fn spawn_tensors(world: &mut World, program: &Program, settings: &Settings) -> Vec<Entity> {
     let bundle = |def: &TensorDef| {
         let (mut shape, mut value, mut address) =
             (Shape::default(), Value::default(), Address::default());
@@ -97,13 +99,17 @@ fn spawn_tensors(world: &mut World, program: &Program, device: &Device) -> Vec<E
             Home::Slot(slot) => address.slot = *slot,
             Home::Arena | Home::Plan => {}
         }
+        let site = match (&def.home, def.actor.map(|actor| &program.actors[actor])) {
+            (Home::Arena, Some(ActorDef::Segment(segment))) => segment.site,
+            _ => Site::Host,
+        };
         (
             def.name.clone(),
             def.dtype,
             shape,
             Layout::DENSE,
             value,
-            device.clone(),
+            settings.devices[site as usize].0.clone(),
             address,
             def.lifetime,
             Owner(def.actor),
@@ -203,7 +209,7 @@ impl Spawned<'_> {
             forks: def.forks.clone(),
             turns_inside,
             has_serial_work: false,
-            plan: Default::default(),
+            plan: Plan { site: def.site, ..Plan::default() },
             timing: Default::default(),
         }
     }
@@ -261,6 +267,15 @@ impl Spawned<'_> {
             .for_each(|(_, tensor)| _ = world.entity_mut(self.tensors[*tensor]).insert(Summary));
         for carry in &program.carries {
             world.entity_mut(self.tensors[program.inputs[carry.input].1]).insert(State);
+        }
+    }
+
+    fn mark_taps(&self, world: &mut World, kernels: &[Entity]) {
+        for (def, &kernel) in self.program.kernels.iter().zip(kernels) {
+            if let Some(tap) = def.op.downcast::<Tap>() {
+                let tensors = def.inputs.iter().map(|input| self.tensors[input.tensor]).collect();
+                world.entity_mut(kernel).insert(WatchedNode::new(tap.clone(), tensors));
+            }
         }
     }
 

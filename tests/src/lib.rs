@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use stepwell::bevy_ecs::{self, prelude::Resource};
 use stepwell::extend::{DTypes, Effect, Io, KernelMod, Operator, Resize, Shapes, TensorInfo};
 use stepwell::ops::rules;
 use stepwell::{DType, Engine, Graph, GraphBuilder, Port, Result, Session, SessionOptions};
@@ -97,6 +98,22 @@ pub fn launched(session: &mut Session) -> Vec<String> {
     kernels.map(|&kernel| world.get::<Op>(kernel).unwrap().name().to_owned()).collect()
 }
 
+/// What a test's systems have seen.
+#[derive(Resource, Default)]
+pub struct Log(pub Vec<String>);
+
+/// An engine with `plugin`, whose sessions have a [`Log`].
+pub fn logging(plugin: impl FnOnce(&mut Engine)) -> Engine {
+    let mut engine = Engine::new().with_plugin(plugin);
+    engine.add_setup(|world| _ = world.init_resource::<Log>());
+    engine
+}
+
+/// The lines of the session's [`Log`].
+pub fn log(session: &mut Session) -> Vec<String> {
+    session.world().unwrap().resource::<Log>().0.clone()
+}
+
 /// Where a [`Probe`] calls back from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
@@ -127,11 +144,14 @@ impl Probe {
     /// An engine that has its kernel.
     pub fn engine() -> Engine {
         let mut engine = Engine::new();
-        engine.backend("cpu").add_kernel(|probe: &Self, _| {
-            let probe = probe.clone();
-            Ok(KernelMod::from_fn(move |resize| probe.resize(resize)))
-        });
+        engine.backend("cpu").add_kernel(|probe: &Self, _| Ok(probe.kernel()));
         engine
+    }
+
+    /// Its kernel.
+    pub fn kernel(&self) -> KernelMod {
+        let probe = self.clone();
+        KernelMod::from_fn(move |resize| probe.resize(resize))
     }
 
     fn resize(&self, resize: &mut Resize<'_>) -> Result {

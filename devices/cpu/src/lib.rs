@@ -15,6 +15,7 @@ mod workers;
 
 pub use runtime::CpuRuntime;
 pub use simd::InstructionSet;
+use stepwell_graph::ops::Custom;
 use stepwell_graph::{Backend, rewrite};
 
 /// The name that the CPU runtime is registered under.
@@ -25,6 +26,7 @@ pub fn backend(isa: InstructionSet) -> Backend {
     let mut backend = Backend::default();
     elementwise::register(&mut backend, isa);
     kernels::register(&mut backend, isa);
+    backend.add_kernel(|op: &Custom, _| Ok(op.kernel()));
     backend.add_rewrite(rewrite::fuse_chains);
     backend.add_rewrite(|graph| rewrite::fuse_tails(graph, kernels::takes_tail));
     backend

@@ -7,7 +7,7 @@ use std::fs;
 use std::io::Cursor;
 use std::path::Path;
 
-use stepwell_components::{Error, Result, Tensor, TensorView, bail};
+use stepwell_components::{DType, Error, Result, Tensor, TensorView, bail};
 
 /// Reads every tensor of a file, whose extension tells its format. The one tensor of a `.npy`
 /// file has an empty name.
@@ -21,6 +21,11 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
         _ => bail!(Format, "expected a .npy, .npz, .safetensors or .pb file"),
     };
     read().map_err(|error| error.context(path.display()))
+}
+
+/// Whether NumPy has `dtype`.
+pub fn fits_npy(dtype: DType) -> bool {
+    numpy::type_code(dtype).is_some()
 }
 
 /// Writes a `.npy` file.

@@ -7,7 +7,7 @@ use stepwell_components::{DType, Dims, Layout, Result, Tensor, TensorView};
 use stepwell_components::{bail, byte_size, ensure, error};
 
 /// NumPy's kind and size of a type. It has no `bf16` and no narrow types.
-fn type_code(dtype: DType) -> Option<String> {
+pub(super) fn type_code(dtype: DType) -> Option<String> {
     let kind = match dtype {
         _ if dtype == DType::BF16 || dtype.is_narrow() => return None,
         DType::Bool => 'b',

@@ -186,6 +186,13 @@ impl Node {
     }
 }
 
+impl Attribute {
+    /// An attribute of one float.
+    pub fn float(name: &str, float: f32) -> Self {
+        Self { name: name.into(), kind: 1, float, ..Self::default() }
+    }
+}
+
 impl Tensor {
     /// A copy of `tensor`.
     pub fn new(name: &str, tensor: &stepwell_components::Tensor) -> Self {

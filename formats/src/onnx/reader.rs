@@ -98,6 +98,12 @@ impl<'m> Reader<'m> {
             let origin = Origin::new(name_of(node), &node.operator[..]);
             builder.set_origin(Some(origin.clone()));
             self.read_node(builder, node).map_err(|error| origin.blame(error))?;
+            let value = |name: &String| self.find(name);
+            builder.record_source(
+                origin.0[0].clone(),
+                node.inputs.iter().map(value),
+                node.outputs.iter().map(value),
+            );
         }
         builder.set_origin(outer);
         let outputs = graph.outputs.iter().map(|output| self.look_up(&output.name)).collect();
@@ -137,9 +143,12 @@ impl<'m> Reader<'m> {
         Ok(())
     }
 
+    fn find(&self, name: &str) -> Option<ValueId> {
+        self.scopes.iter().rev().find_map(|scope| scope.get(name)).copied()
+    }
+
     fn look_up(&self, name: &str) -> Result<ValueId> {
-        let found = self.scopes.iter().rev().find_map(|scope| scope.get(name));
-        found.copied().ok_or_else(|| error!(Format, "'{name}' is not defined before it is used"))
+        self.find(name).ok_or_else(|| error!(Format, "'{name}' is not defined before it is used"))
     }
 }
 

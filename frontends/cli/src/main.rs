@@ -3,15 +3,17 @@
 
 mod commands;
 mod inputs;
+mod observers;
 mod options;
 mod progress;
+mod stepper;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::commands::{bench, check, devices, inspect, run};
+use crate::commands::{bench, check, devices, inspect, profile, run};
 
 /// Runs, checks, times and inspects ONNX models.
 #[derive(Parser)]
@@ -25,6 +27,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Show a model's inputs, outputs, kernels and memory
     Inspect(inspect::Arguments),
+    /// Time a model by stage, operator and kernel
+    Profile(profile::Arguments),
     /// List the device runtimes
     Devices,
 }
@@ -36,6 +40,7 @@ fn main() -> ExitCode {
         Command::Check(arguments) => check::check(&arguments, out),
         Command::Bench(arguments) => bench::bench(&arguments, out),
         Command::Inspect(arguments) => inspect::inspect(&arguments, out),
+        Command::Profile(arguments) => profile::profile(&arguments, out),
         Command::Devices => devices::devices(out),
     };
     match outcome.and_then(|()| Ok(out.flush()?)) {

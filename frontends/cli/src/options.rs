@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 use stepwell::cpu::InstructionSet;
-use stepwell::{Device, Engine, Port, Result, Session, SessionOptions, Strategy, error};
+use stepwell::{Device, Engine, Plugin, Port, Result, Session, SessionOptions, Strategy, error};
 
+use crate::observers::ObserverOptions;
 use crate::progress;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -50,6 +51,8 @@ pub(crate) struct EngineOptions {
     /// Fail if a model runs for longer than this, not counting its loading
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    #[command(flatten)]
+    observers: ObserverOptions,
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
@@ -60,6 +63,10 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
 impl EngineOptions {
     /// Loads and compiles a model.
     pub(crate) fn open(&self, path: &Path) -> Result<Session> {
+        self.open_with(path, |_: &mut Engine| {})
+    }
+
+    fn open_with(&self, path: &Path, plugin: impl Plugin) -> Result<Session> {
         let engine =
             self.isa.map_or_else(Engine::new, |isa| Engine::new().with_instruction_set(isa));
         let options = SessionOptions {
@@ -75,7 +82,8 @@ impl EngineOptions {
             memory_limit: self.memory_limit,
             seed: self.seed,
         };
-        let mut session = engine.load(path)?.session_with(options)?;
+        let model = self.observers.load(engine, |engine| engine.with_plugin(plugin).load(path))?;
+        let mut session = model.session_with(options)?;
         self.start_clock(&mut session);
         Ok(session)
     }
@@ -112,10 +120,19 @@ pub(crate) fn split_at_port<'a>(text: &'a str, ports: &[Port]) -> Option<(&'a st
 }
 
 impl ModelOptions {
+    pub(crate) fn path(&self) -> &Path {
+        &self.model
+    }
+
     /// Opens the model. Returns its session, and the names of the inputs that are carried.
     pub(crate) fn open(&self) -> Result<(Session, Vec<&str>)> {
+        self.open_with(|_: &mut Engine| {})
+    }
+
+    /// As [`open`](Self::open), with one more plugin.
+    pub(crate) fn open_with(&self, plugin: impl Plugin) -> Result<(Session, Vec<&str>)> {
         let _spinner = progress::spinner(format!("loading {}", self.model.display()));
-        let (mut session, mut carried) = (self.engine.open(&self.model)?, Vec::new());
+        let (mut session, mut carried) = (self.engine.open_with(&self.model, plugin)?, Vec::new());
         for carry in &self.carry {
             let names = split_at_port(carry, session.model().outputs()).or(carry.split_once('='));
             let (output, input) =

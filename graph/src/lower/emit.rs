@@ -7,28 +7,27 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use smallvec::SmallVec;
 use stepwell_components::entities::{Branch, Lifetime, Operand, Origin, Rate, StreamId};
-use stepwell_components::kernel::KernelMod;
 use stepwell_components::memory::Slot;
 use stepwell_components::op::{Effect, Op, Reads};
 use stepwell_components::program::{ActorDef, Carried, Carry, CarryMode, Home, KernelDef, LoopDef};
-use stepwell_components::program::{Program, Scanned, SegmentDef, TensorDef, TensorId};
-use stepwell_components::{Error, ErrorKind, Result, Tensor, bail};
+use stepwell_components::program::{Program, Scanned, SegmentDef, Site, TensorDef, TensorId};
+use stepwell_components::{DType, Result};
 
+use super::place::{Placed, Targets};
 use super::route::Stop;
 use super::segment::{self, Draft};
-use crate::ops::{Append, Export, LoopExit, Publish};
-use crate::{Graph, Node, Scope, Target, ValueId};
+use crate::ops::{Append, Export, LoopExit, Publish, Transfer};
+use crate::{Graph, Node, Scope, ValueId};
 
 struct Emitter<'a> {
     graph: &'a Graph,
-    device: Target<'a>,
-    host: Target<'a>,
+    targets: Targets<'a>,
     tensors: Vec<TensorDef>,
     /// The tensor of each value, once it has one.
     ids: Vec<Option<TensorId>>,
     /// The kernels of each actor.
     drafts: Vec<Draft>,
-    /// The copy in a segment's arena of a per-shape value.
+    /// The copy in a segment's arena of a per-shape value, or of one in the host's memory.
     published: AHashMap<(ValueId, usize), TensorId>,
     /// The copy in a slot of a tensor that outlives its segment, and the last actor to read it.
     exported: AHashMap<TensorId, (TensorId, usize)>,
@@ -37,23 +36,18 @@ struct Emitter<'a> {
     /// For each entrance, its exit.
     exits: AHashMap<usize, usize>,
     slots: u32,
-    unsupported: Vec<Error>,
-    /// Stands for the kernel of a node that never runs.
-    absent: KernelMod,
 }
 
 pub(super) fn program(
     graph: &Graph,
-    rates: &[Rate],
+    placed: &[Placed],
     route: &[Stop],
     carries: Vec<Carry>,
-    device: Target<'_>,
-    host: Target<'_>,
+    targets: Targets<'_>,
 ) -> Result<Program> {
     let mut emitter = Emitter {
         graph,
-        device,
-        host,
+        targets,
         tensors: Vec::with_capacity(graph.values.len()),
         ids: vec![None; graph.values.len()],
         drafts: route.iter().map(|_| Draft::default()).collect(),
@@ -61,9 +55,7 @@ pub(super) fn program(
         exported: AHashMap::new(),
         open_loops: Vec::new(),
         exits: match_loops(route),
-        slots: 1,
-        unsupported: Vec::new(),
-        absent: KernelMod::from_fn(|_| bail!(Invalid, "the node has no kernel")),
+        slots: Slot::DEVICE_ARENA.0 + 1,
     };
     let inputs =
         graph.inputs.iter().map(|(port, value)| (port.clone(), emitter.in_new_slot(*value, None)));
@@ -72,9 +64,10 @@ pub(super) fn program(
     let mut actors = Vec::new();
     for (actor, stop) in route.iter().enumerate() {
         let def = match stop {
-            Stop::Segment(nodes) => {
+            Stop::Segment(site, nodes) => {
+                emitter.drafts[actor].site = *site;
                 for &position in nodes {
-                    emitter.kernel_node(&graph.nodes[position], rates[position], actor)?;
+                    emitter.kernel_node(&graph.nodes[position], &placed[position], actor)?;
                 }
                 ActorDef::Segment(SegmentDef::default())
             }
@@ -93,7 +86,6 @@ pub(super) fn program(
         emitter.tensors[outputs[carry.output].1].home =
             emitter.tensors[inputs[carry.input].1].home.clone();
     }
-    emitter.report_unsupported()?;
     emitter.share_slots();
 
     let Emitter { mut tensors, drafts, slots, .. } = emitter;
@@ -104,19 +96,10 @@ pub(super) fn program(
         }
     }
     let (summaries, slots) = (graph.summaries, slots as usize);
-    let (copy, host_copy) = (device.copy()?, host.copy()?);
-    Ok(Program {
-        tensors,
-        kernels,
-        actors,
-        inputs,
-        outputs,
-        summaries,
-        carries,
-        slots,
-        copy,
-        host_copy,
-    })
+    let sites = &[Site::Host, Site::Device][..=targets.main_site() as usize];
+    let copy = |&site| targets.copy(site, &Export.into(), DType::U8);
+    let copies = sites.iter().map(copy).collect::<Result<_>>()?;
+    Ok(Program { tensors, kernels, actors, inputs, outputs, summaries, carries, slots, copies })
 }
 
 fn match_loops(route: &[Stop]) -> AHashMap<usize, usize> {
@@ -125,7 +108,7 @@ fn match_loops(route: &[Stop]) -> AHashMap<usize, usize> {
         match stop {
             Stop::Entrance(_) => open.push(actor),
             Stop::Exit(_) => exits.extend(open.pop().map(|entrance| (entrance, actor))),
-            Stop::Segment(_) => {}
+            Stop::Segment(..) => {}
         }
     }
     exits
@@ -168,22 +151,33 @@ impl Emitter<'_> {
         Some(Branch { gate: self.tensor(gate), when })
     }
 
-    /// The tensor from which a kernel launched in `actor` reads `value`.
+    /// The tensor from which a kernel launched in `actor` reads `value`. A device reads constants
+    /// where they are, since its kernels keep their own forms of those.
     fn in_memory(&mut self, value: ValueId, actor: usize) -> Result<TensorId> {
         let tensor = self.tensor(value);
-        match self.tensors[tensor].home {
-            Home::Plan => self.publish(value, actor),
-            Home::Arena if self.tensors[tensor].actor == Some(actor) => Ok(tensor),
-            _ => self.in_slot(value, actor),
+        match (&self.tensors[tensor].home, self.drafts[actor].site) {
+            (Home::Plan, _) => self.publish(Publish.into(), value, tensor, actor),
+            (Home::Arena, _) if self.tensors[tensor].actor == Some(actor) => Ok(tensor),
+            (Home::Constant(..), _) | (_, Site::Host) => self.in_slot(value, actor),
+            (_, Site::Device) => {
+                let source = self.in_slot(value, actor)?;
+                self.publish(Transfer::Upload.into(), value, source, actor)
+            }
         }
     }
 
-    fn publish(&mut self, value: ValueId, actor: usize) -> Result<TensorId> {
+    /// The one copy by `op` of `source`, which holds `value`, in the arena of `actor`.
+    fn publish(
+        &mut self,
+        op: Op,
+        value: ValueId,
+        source: TensorId,
+        actor: usize,
+    ) -> Result<TensorId> {
         if let Some(&tensor) = self.published.get(&(value, actor)) {
             return Ok(tensor);
         }
-        let source = self.tensor(value);
-        let tensor = self.copy(Publish.into(), value, source, Home::Arena, actor)?;
+        let tensor = self.copy(op, value, source, Home::Arena, actor)?;
         Ok(*self.published.entry((value, actor)).or_insert(tensor))
     }
 
@@ -196,13 +190,17 @@ impl Emitter<'_> {
             return Ok(source);
         };
         if let Home::Plan = self.tensors[source].home {
-            source = self.publish(value, actor)?;
+            source = self.publish(Publish.into(), value, source, actor)?;
         }
         // A loop reads again, on each turn, what was made before it.
         let outermost = self.open_loops.iter().find(|&&entrance| entrance > actor);
         let reader = outermost.map_or(reader, |entrance| self.exits[entrance]);
         if !self.exported.contains_key(&source) {
-            let tensor = self.copy(Export.into(), value, source, Home::Slot(Slot::ARENA), actor)?;
+            let op = match self.drafts[actor].site {
+                Site::Host => Export.into(),
+                Site::Device => Transfer::Download.into(),
+            };
+            let tensor = self.copy(op, value, source, Home::Slot(Slot::ARENA), actor)?;
             self.exported.insert(source, (tensor, reader));
         }
         let (tensor, last_reader) = self.exported.get_mut(&source).expect("just inserted");
@@ -223,7 +221,7 @@ impl Emitter<'_> {
         let target = self.new_tensor(value, home, Some(actor));
         let kernel = KernelDef {
             origin: Origin::new(info.name.clone(), op.name()),
-            kernel: self.device.kernel(&op, [(info.dtype, None)].into_iter())?,
+            kernel: self.targets.copy(self.drafts[actor].site, &op, info.dtype)?,
             inputs: [operand(source, op.reads(0))].into_iter().collect(),
             outputs: [operand(target, Reads::Data)].into(),
             op,
@@ -235,8 +233,8 @@ impl Emitter<'_> {
         Ok(target)
     }
 
-    fn kernel_node(&mut self, node: &Node, rate: Rate, actor: usize) -> Result {
-        let mut inputs = SmallVec::new();
+    fn kernel_node(&mut self, node: &Node, placed: &Placed, actor: usize) -> Result {
+        let (mut inputs, rate) = (SmallVec::new(), placed.rate);
         for (value, reads) in node.reads() {
             let reads = match (reads, rate) {
                 (Reads::Data, Rate::ShapeOnly) => Reads::Shape,
@@ -260,47 +258,13 @@ impl Emitter<'_> {
         let outputs =
             node.outputs.iter().map(|&value| operand(output(value), Reads::Data)).collect();
         let (origin, op, stream) = (node.origin.clone(), node.op.clone(), StreamId::default());
-        let (kernel, guard) = (self.select_kernel(node, rate)?, self.guard(node.scope));
+        let (kernel, guard) = (placed.kernel.clone(), self.guard(node.scope));
         let draft = &mut self.drafts[actor];
         if node.op.effect() == Effect::WritesState || !node.after.is_empty() {
             draft.ordered.push(draft.kernels.len());
         }
         draft.kernels.push(KernelDef { origin, op, kernel, inputs, outputs, rate, guard, stream });
         Ok(())
-    }
-
-    /// A missing kernel is noted, so that all of them can be reported at once.
-    fn select_kernel(&mut self, node: &Node, rate: Rate) -> Result<KernelMod> {
-        let target = match rate {
-            Rate::ShapeOnly => return Ok(self.absent.clone()),
-            Rate::PerShape => self.host,
-            Rate::PerStep => self.device,
-        };
-        let describe = |&input: &ValueId| -> (_, Option<&Arc<Tensor>>) {
-            (self.graph.value(input).dtype, self.graph.constant(input))
-        };
-        match target.kernel(&node.op, node.inputs.iter().map(describe)) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                self.unsupported.push(node.origin.blame(error));
-                Ok(self.absent.clone())
-            }
-            result => result.map_err(|error| node.origin.blame(error)),
-        }
-    }
-
-    fn report_unsupported(&mut self) -> Result {
-        const LISTED: usize = 20;
-        if self.unsupported.len() <= 1 {
-            return self.unsupported.pop().map_or(Ok(()), Err);
-        }
-        let list: Vec<String> =
-            self.unsupported.iter().take(LISTED).map(Error::to_string).collect();
-        bail!(
-            Unsupported,
-            "{} nodes are unsupported:\n  {}",
-            self.unsupported.len(),
-            list.join("\n  ")
-        )
     }
 
     /// The loop so far: [`exit`](Self::exit) fills in what the body gives.

@@ -1,31 +1,27 @@
 //! Lowering: from a graph to the entities of a [`Program`].
 //!
-//! It decides each node's rate, cuts the nodes into as few segments as their steering values
-//! allow, chooses kernels, and gives a slot to each tensor that outlives its segment.
+//! It decides each node's rate, site and kernel, cuts the nodes into as few segments as their
+//! sites and steering values allow, and gives a slot to each tensor that outlives its segment.
 
 mod emit;
+mod place;
 mod rates;
 mod route;
 mod segment;
 mod state;
 
+pub use place::Targets;
 use stepwell_components::Result;
 use stepwell_components::program::{Carry, Program};
 
-use crate::{Graph, Target};
+use crate::Graph;
 
-/// Lowers `graph` for `device`. Per-shape kernels come from `host`.
-///
-/// A carry may come back as [`Append`](stepwell_components::program::CarryMode::Append).
-pub fn lower(
-    mut graph: Graph,
-    carries: &[Carry],
-    device: Target<'_>,
-    host: Target<'_>,
-) -> Result<Program> {
+/// Lowers `graph`. A carry may come back as
+/// [`Append`](stepwell_components::program::CarryMode::Append).
+pub fn lower(mut graph: Graph, carries: &[Carry], targets: Targets<'_>) -> Result<Program> {
     graph.remove_dead_code();
     let carries = state::isolate(&mut graph, carries);
-    let rates = rates::assign(&graph);
-    let route = route::plan(&graph, &rates);
-    emit::program(&graph, &rates, &route, carries, device, host)
+    let placed = place::assign(&graph, &rates::assign(&graph), targets)?;
+    let route = route::plan(&graph, &placed);
+    emit::program(&graph, &placed, &route, carries, targets)
 }

@@ -2,16 +2,19 @@
 //!
 //! Each node goes in the earliest segment that it can: the one of its latest input, or the one
 //! after that if a launched kernel computes a value that steers it. That makes the fewest.
+//! Levels take turns between the host and the device, and a node skips one that is not its site's.
 
 use stepwell_components::entities::Rate;
 use stepwell_components::op::Reads;
+use stepwell_components::program::Site;
 
+use super::place::Placed;
 use crate::ops::{LoopEntrance, LoopExit};
 use crate::{Graph, ValueId};
 
 /// A stop of the route, with the positions of its nodes.
 pub(super) enum Stop {
-    Segment(Vec<usize>),
+    Segment(Site, Vec<usize>),
     Entrance(usize),
     Exit(usize),
 }
@@ -44,16 +47,24 @@ impl Region {
     }
 
     fn into_stops(self) -> impl Iterator<Item = Stop> {
-        self.levels.into_iter().flat_map(|(nodes, loops)| {
-            (!nodes.is_empty()).then_some(Stop::Segment(nodes)).into_iter().chain(loops)
+        self.levels.into_iter().enumerate().flat_map(|(level, (nodes, loops))| {
+            (!nodes.is_empty())
+                .then(|| Stop::Segment(site_of(level), nodes))
+                .into_iter()
+                .chain(loops)
         })
     }
 }
 
-pub(super) fn plan(graph: &Graph, rates: &[Rate]) -> Vec<Stop> {
+fn site_of(level: usize) -> Site {
+    if level.is_multiple_of(2) { Site::Host } else { Site::Device }
+}
+
+pub(super) fn plan(graph: &Graph, placed: &[Placed]) -> Vec<Stop> {
     let mut ready = vec![Ready::default(); graph.values.len()];
     let mut regions = vec![Region::default()];
-    for (position, (node, &rate)) in graph.nodes.iter().zip(rates).enumerate() {
+    for (position, (node, &Placed { rate, site, .. })) in graph.nodes.iter().zip(placed).enumerate()
+    {
         if node.op.is::<LoopEntrance>() {
             regions.push(Region { entrance: position, ..Region::default() });
         }
@@ -84,6 +95,7 @@ pub(super) fn plan(graph: &Graph, rates: &[Rate]) -> Vec<Stop> {
             regions[depth - 1].level(after).1.extend(stops);
             Ready { depth: depth - 1, data: after + 1, steering: after + 1 }
         } else {
+            level += usize::from(site_of(level) != site);
             regions[depth].level(level).0.push(position);
             Ready { depth, data: level, steering: level + usize::from(rate == Rate::PerStep) }
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ahash::AHashMap;
 use stepwell_components::entities::{Lifetime, Rate, StreamId};
 use stepwell_components::op::Reads;
-use stepwell_components::program::{Home, Import, KernelDef, SegmentDef, TensorDef};
+use stepwell_components::program::{Home, Import, KernelDef, SegmentDef, Site, TensorDef};
 
 /// The branches of a wider fork take turns on this many streams.
 const STREAMS: u32 = 8;
@@ -13,6 +13,7 @@ const STREAMS: u32 = 8;
 /// The kernels of a segment, in order.
 #[derive(Default)]
 pub(super) struct Draft {
+    pub site: Site,
     pub kernels: Vec<KernelDef>,
     /// The positions of those with an effect or an ordering edge, which nothing may run beside.
     pub ordered: Vec<usize>,
@@ -30,7 +31,7 @@ pub(super) fn finish(
     let forks = assign_streams(&mut draft, actor, tensors);
     let start = all.len();
     all.append(&mut draft.kernels);
-    SegmentDef { kernels: start..all.len(), imports, forks }
+    SegmentDef { site: draft.site, kernels: start..all.len(), imports, forks }
 }
 
 fn mark_lifetimes(kernels: &mut [KernelDef], tensors: &mut [TensorDef]) {

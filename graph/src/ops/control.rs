@@ -159,3 +159,30 @@ impl Operator for Publish {
         Reads::Value
     }
 }
+
+/// Copies a tensor between the host's memory and the device's. Lowering adds it, among the
+/// device's kernels.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Transfer {
+    /// To the device.
+    Upload,
+    /// To the host.
+    Download,
+}
+
+impl Operator for Transfer {
+    fn name(&self) -> &str {
+        match self {
+            Self::Upload => "Upload",
+            Self::Download => "Download",
+        }
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        Export.dtypes(inputs)
+    }
+
+    fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
+        Export.infer(inputs, outputs)
+    }
+}

@@ -2,7 +2,7 @@
 //!
 //! Their shape rules are those of their parts, so fusing never narrows what a graph accepts.
 
-use stepwell_components::op::{DTypes, Op, Operator, Reads, Shapes, TensorInfo};
+use stepwell_components::op::{DTypes, Op, Operator, Reads, Shapes, TensorInfo, Work};
 use stepwell_components::{DType, Result, ensure};
 
 use super::elementwise::infer_broadcast;
@@ -122,5 +122,10 @@ impl Operator for Fused {
 
     fn reads(&self, input: usize) -> Reads {
         if input < self.head_inputs { self.head.reads(input) } else { Reads::Data }
+    }
+
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        let flops = self.head.work(&inputs[..self.head_inputs], outputs).flops;
+        Work { flops, ..Work::traffic(self, inputs, outputs) }
     }
 }

@@ -1,6 +1,6 @@
 //! Operators that pick elements by index. An index out of range fails the step.
 
-use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo};
+use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo, Work};
 use stepwell_components::{DType, Result, bail, ensure};
 
 use super::rules::{self, arity, data_then_indices, give, index_types, one, same_type};
@@ -28,6 +28,11 @@ impl Operator for Gather {
 
     fn stays_small(&self) -> bool {
         true
+    }
+
+    /// Only what is taken from the data is read.
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        Work::traffic(self, &[outputs[0], inputs[1]], outputs)
     }
 }
 

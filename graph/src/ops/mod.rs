@@ -4,6 +4,7 @@
 //! negative, and count from the end.
 
 mod control;
+mod custom;
 mod elementwise;
 mod fourier;
 mod fused;
@@ -22,7 +23,8 @@ mod view;
 mod window;
 
 pub(crate) use control::is_loop;
-pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish};
+pub use control::{Export, Gate, LoopEntrance, LoopExit, Merge, Publish, Transfer};
+pub use custom::{Custom, CustomOutput};
 pub use elementwise::{Binary, Cast, Compare, Narrow, Unary, Where};
 pub use fourier::{Dft, Frames};
 pub use fused::{Chain, Fused, Link, Term};

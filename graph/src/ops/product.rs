@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
+use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo, Work};
 use stepwell_components::{DType, Dims, Result, elements, ensure};
 
 use super::rules::{self, arity, broadcast, float_type, numeric_type, one};
@@ -34,6 +34,11 @@ impl Operator for MatMul {
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
         outputs.push(product_shape(inputs[0].shape, inputs[1].shape)?);
         Ok(())
+    }
+
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        let inner = inputs[0].shape.last().copied().unwrap_or(0);
+        Work::traffic(self, inputs, outputs).with_sums(outputs[0].shape, inner)
     }
 }
 
@@ -93,5 +98,11 @@ impl Operator for Attention {
 
     fn reads(&self, input: usize) -> Reads {
         if matches!(input, 2 | 4) { Reads::Shape } else { Reads::Data }
+    }
+
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        let scores = self.scores(inputs).unwrap_or_default();
+        let widths = [&inputs[0], &outputs[0]].into_iter().filter_map(|tensor| tensor.shape.last());
+        Work::traffic(self, inputs, outputs).with_sums(&scores, widths.sum())
     }
 }

@@ -1,7 +1,7 @@
 //! Operators that slide a window over the axes after batch and channel.
 
 use smallvec::SmallVec;
-use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo};
+use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo, Work};
 use stepwell_components::{DType, Result, ensure, error};
 
 use super::rules::{self, arity, exact_shape, float_type, numeric_type, one};
@@ -193,6 +193,11 @@ impl Operator for Conv {
         check_bias(inputs, weights[0])?;
         windowed_shape(input[0], weights[0], &windows, outputs)
     }
+
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        Work::traffic(self, inputs, outputs)
+            .with_sums(outputs[0].shape, inputs[1].shape[1..].iter().product())
+    }
 }
 
 /// `(input, weights, bias)`: the transpose of a convolution. Its padding crops the output.
@@ -261,6 +266,11 @@ impl Operator for ConvTranspose {
         let channels = weights[1].saturating_mul(groups);
         check_bias(inputs, channels)?;
         windowed_shape(input[0], channels, &windows, outputs)
+    }
+
+    fn work(&self, inputs: &[TensorInfo<'_>], outputs: &[TensorInfo<'_>]) -> Work {
+        Work::traffic(self, inputs, outputs)
+            .with_sums(inputs[0].shape, inputs[1].shape[1..].iter().product())
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use stepwell_components::entities::Origin;
 use stepwell_components::op::{Op, Operator, Reads};
+use stepwell_components::tap::Tap;
 use stepwell_components::{DType, Result, Tensor};
 
 use crate::ops::{Binary, LoopEntrance};
@@ -69,6 +70,11 @@ impl Graph {
                 node.outputs
                     .iter()
                     .for_each(|output| editor.producers[output.index()] = Some(position));
+                // No rule may look through a watched value: later nodes must read what was seen.
+                if node.op.is::<Tap>() {
+                    editor.producers.resize(editor.graph().values.len(), None);
+                    node.inputs.iter().for_each(|input| editor.producers[input.index()] = None);
+                }
                 editor.set_scope(&node);
                 editor.builder.graph.nodes.push(node);
             }

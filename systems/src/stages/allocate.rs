@@ -67,9 +67,11 @@ pub(super) fn allocate(
         let (window, is_whole) = (runtime.window.clone(), !runtime.pipeline.is_active);
         planner.begin(window.start == 0, runtime.changes.entities());
         runtime.forks.clear();
-        if is_whole && segment.has_serial_work && runtime.resizer.threads > 1 {
+        let (executor, slot) = (&runtime.executors[segment.plan.site], segment.plan.site.arena());
+        let threads = executor.resizer.threads;
+        if is_whole && segment.has_serial_work && threads > 1 && executor.queue.is_none() {
             let pays = |fork: &&Range<usize>| {
-                fork_pays(&segment.kernels[(*fork).clone()], &streams, runtime.resizer.threads)
+                fork_pays(&segment.kernels[(*fork).clone()], &streams, threads)
             };
             runtime.forks.extend(segment.forks.iter().filter(pays).cloned());
         }
@@ -98,22 +100,25 @@ pub(super) fn allocate(
             }
         }
 
-        let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(Slot::ARENA));
+        let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(slot));
         arena.place();
         if is_whole {
             arena.pack(capacity);
         }
         if window.start > 0 && arena.size > capacity {
-            runtime.grow(Slot::ARENA, arena.size, segment.plan.arena_bytes)?;
+            runtime.grow(slot, arena.size, segment.plan.arena_bytes)?;
         }
         (segment.plan.arena_bytes, segment.plan.peak_live_bytes) = (arena.size, arena.peak_live);
         reserve(runtime, &segment.plan)?;
 
         for &(tensor, place) in &planner.tensors {
-            addresses.get_mut(tensor)?.set(planner.address(place));
+            addresses.get_mut(tensor)?.set(planner.address(place, slot));
         }
         for &(kernel, place) in &planner.scratch {
-            workspaces.get_mut(kernel).present()?.set_if_neq(Workspace(planner.address(place)));
+            workspaces
+                .get_mut(kernel)
+                .present()?
+                .set_if_neq(Workspace(planner.address(place, slot)));
         }
         Ok(())
     });
@@ -148,9 +153,11 @@ impl Planner {
         (self.first_movable, self.fork) = (self.arena.blocks.len() as BlockId, None);
     }
 
-    fn address(&self, Place { block, offset, bytes }: Place) -> Address {
+    /// Blocks say [`Slot::ARENA`] for whichever `arena` their segment has.
+    fn address(&self, Place { block, offset, bytes }: Place, arena: Slot) -> Address {
         let block = &self.arena.blocks[block as usize];
-        Address { slot: block.slot, offset: block.offset + offset, bytes }
+        let slot = if block.slot == Slot::ARENA { arena } else { block.slot };
+        Address { slot, offset: block.offset + offset, bytes }
     }
 
     #[inline]

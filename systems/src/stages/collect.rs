@@ -13,7 +13,6 @@ pub(super) fn collect(
     tensors: Query<'_, '_, (&Shape, &Layout, &Address)>,
 ) {
     runtime.attempt(|runtime| {
-        runtime.stream.sync()?;
         for &index in &runtime.copied_outputs {
             let returned = &runtime.returned[index];
             let state = runtime.states.by_output[index].map(|state| &runtime.states.all[state]);

@@ -1,10 +1,14 @@
 //! Launch: runs the tasks of the current plan.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bevy_ecs::prelude::*;
+use bevy_ecs::system::SystemParam;
 use stepwell_components::entities::Origin;
 use stepwell_components::memory::Memory;
+use stepwell_components::queue::{Batch, Queue};
 use stepwell_components::task::{Context, Tasks};
 use stepwell_components::{Result, catch_panic};
 
@@ -12,6 +16,7 @@ use super::infer::blame;
 use super::route::RoutedTensors;
 use crate::actors::{LoopEntrance, Segment};
 use crate::control::Interrupt;
+use crate::executor::Executor;
 use crate::plan::{Plan, PlannedFork};
 use crate::rows::Members;
 use crate::runtime::{Present, Runtime};
@@ -23,7 +28,15 @@ struct Kernels<'a, 'w, 's> {
     origins: &'a Query<'w, 's, &'static Origin>,
 }
 
-impl Kernels<'_, '_, '_> {
+impl<'a, 'w, 's> Kernels<'a, 'w, 's> {
+    #[inline]
+    fn new(
+        tasks: &'a Query<'w, 's, (Entity, &'static Tasks)>,
+        origins: &'a Query<'w, 's, &'static Origin>,
+    ) -> Result<Self> {
+        let (entities, column) = tasks.contiguous_iter().present()?.next().unwrap_or_default();
+        Ok(Self { first_table: (Members::new(entities), column), tasks, origins })
+    }
     #[inline(always)]
     fn tasks(&self, kernel: Entity) -> Result<&Tasks> {
         let (members, tasks) = self.first_table;
@@ -34,70 +47,124 @@ impl Kernels<'_, '_, '_> {
     }
 }
 
-pub(super) fn launch(
-    mut runtime: ResMut<'_, Runtime>,
-    mut segments: Query<'_, '_, &mut Segment>,
-    (tasks, origins): (Query<'_, '_, (Entity, &'static Tasks)>, Query<'_, '_, &'static Origin>),
-    (mut loops, mut tensors): (Query<'_, '_, &mut LoopEntrance>, RoutedTensors<'_, '_>),
-) {
-    runtime.attempt(|runtime| {
-        let mut segment = segments.get_mut(runtime.segment).present()?;
-        let (entities, column) = tasks.contiguous_iter().present()?.next().unwrap_or_default();
-        let kernels = &Kernels {
-            first_table: (Members::new(entities), column),
-            tasks: &tasks,
-            origins: &origins,
-        };
-        let (start, first) = (runtime.pipeline.clock.map(|_| Instant::now()), runtime.launched);
-        runtime.launched = segment.plan.launches.len();
-        run_plan(runtime, &segment.plan, first, kernels)?;
-        if let Some(start) = start {
-            segment.timing.launch += start.elapsed();
-        }
+/// What it takes to run a plan.
+#[derive(SystemParam)]
+pub(crate) struct Launcher<'w, 's> {
+    runtime: ResMut<'w, Runtime>,
+    segments: Query<'w, 's, &'static mut Segment>,
+    tasks: Query<'w, 's, (Entity, &'static Tasks)>,
+    origins: Query<'w, 's, &'static Origin>,
+    loops: Query<'w, 's, &'static mut LoopEntrance>,
+    tensors: RoutedTensors<'w, 's>,
+}
 
-        // A loop whose shapes have settled needs no more planning or routing.
-        if let Some(actor) =
-            segment.turns_inside.filter(|_| segment.plan.is_complete && !runtime.is_watched)
-        {
-            let actor = loops.get_mut(actor).present()?.into_inner();
+pub(super) fn launch(mut launcher: Launcher<'_, '_>) {
+    launcher.finish(true);
+}
+
+impl Launcher<'_, '_> {
+    /// Runs the plan's launches that have not yet, up to number `end`.
+    pub(crate) fn run_until(&mut self, end: usize) {
+        self.runtime.attempt(|runtime| {
+            let mut segment = self.segments.get_mut(runtime.segment).present()?;
+            advance(runtime, &mut segment, end, &Kernels::new(&self.tasks, &self.origins)?)
+        });
+    }
+
+    /// Runs the rest. Then, if it `may_turn`, a loop whose shapes have settled runs to its end,
+    /// since that needs no more planning or routing.
+    #[inline]
+    pub(crate) fn finish(&mut self, may_turn: bool) {
+        self.runtime.attempt(|runtime| {
+            let segment = self.segments.get_mut(runtime.segment).present()?.into_inner();
+            let (kernels, end) =
+                (&Kernels::new(&self.tasks, &self.origins)?, segment.plan.launches.len());
+            advance(runtime, segment, end, kernels)?;
+
+            let may_turn = may_turn && segment.plan.is_complete && !runtime.is_watched;
+            let Some(actor) = segment.turns_inside.filter(|_| may_turn) else { return Ok(()) };
+            let actor = self.loops.get_mut(actor).present()?.into_inner();
             let mut is_settled = actor
-                .hand_on_shapes(&mut tensors)
+                .hand_on_shapes(&mut self.tensors)
                 .map_err(|error| actor.def.origin.blame(error))?;
             while is_settled {
                 actor.turn(runtime).map_err(|error| actor.def.origin.blame(error))?;
                 is_settled = !actor.ended;
                 if is_settled {
-                    run_plan(runtime, &segment.plan, 0, kernels)?;
+                    run_plan(runtime, &segment.plan, 0..end, kernels)?;
                 }
             }
-        }
-        Ok(())
-    });
+            Ok(())
+        });
+    }
 }
 
-/// Runs the launches from number `first` on.
+#[inline]
+fn advance(
+    runtime: &mut Runtime,
+    segment: &mut Segment,
+    end: usize,
+    kernels: &Kernels<'_, '_, '_>,
+) -> Result {
+    let start = runtime.pipeline.clock.map(|_| Instant::now());
+    let first = std::mem::replace(&mut runtime.launched, end);
+    run_plan(runtime, &segment.plan, first..end, kernels)?;
+    if let Some(start) = start {
+        segment.timing.launch += start.elapsed();
+    }
+    Ok(())
+}
+
+/// Runs some of the launches. A fork that is not wholly among them runs in turn.
 #[inline]
 fn run_plan(
     runtime: &mut Runtime,
     plan: &Plan,
-    mut first: usize,
+    Range { start: mut first, end }: Range<usize>,
     kernels: &Kernels<'_, '_, '_>,
 ) -> Result {
-    for PlannedFork { launches: range, fork, members } in &plan.forks {
-        run_in_turn(runtime, &plan.launches[first..range.start], kernels)?;
-        let context = Context { stream: &*runtime.stream, draw: runtime.draw };
-        let outcome = fork.run(&mut runtime.memory, &context, || runtime.interrupt.check());
-        outcome.map_err(|(position, error)| blame(kernels.origins, members[position], error))?;
-        runtime.statistics.forks += 1;
-        first = range.end;
+    let Runtime { executors, memory, interrupt, draw, statistics, .. } = runtime;
+    let Executor { stream, queue, .. } = &executors[plan.site];
+    if let Some(queue) = queue {
+        let interrupt = interrupt.clone();
+        let batch = Batch::new(Arc::clone(stream), *draw, move || interrupt.check());
+        return enqueue(batch, &**queue, memory, &plan.launches[first..end], kernels);
     }
-    run_in_turn(runtime, &plan.launches[first..], kernels)
+    let context = &Context { stream: &**stream, draw: *draw };
+    for PlannedFork { launches: range, fork, members } in &plan.forks {
+        if first <= range.start && range.end <= end {
+            run_in_turn(&plan.launches[first..range.start], kernels, memory, context, interrupt)?;
+            let outcome = fork.run(memory, context, || interrupt.check());
+            outcome
+                .map_err(|(position, error)| blame(kernels.origins, members[position], error))?;
+            statistics.forks += 1;
+            first = range.end;
+        }
+    }
+    run_in_turn(&plan.launches[first..end], kernels, memory, context, interrupt)
+}
+
+#[inline(never)]
+fn enqueue(
+    batch: Batch,
+    queue: &dyn Queue,
+    memory: &mut Memory,
+    launches: &[Entity],
+    kernels: &Kernels<'_, '_, '_>,
+) -> Result {
+    let outcome = batch.launch(queue, memory, launches.iter().map(|&kernel| kernels.tasks(kernel)));
+    outcome.map_err(|(position, error)| match launches.get(position) {
+        Some(&kernel) => blame(kernels.origins, kernel, error),
+        None => error,
+    })
 }
 
 fn run_in_turn(
-    runtime: &mut Runtime,
-    launches: &[Entity],
+    mut launches: &[Entity],
     kernels: &Kernels<'_, '_, '_>,
+    memory: &mut Memory,
+    context: &Context<'_>,
+    interrupt: &Interrupt,
 ) -> Result {
     // Its arguments stay in registers, which those of a closure that may unwind do not.
     #[inline(never)]
@@ -115,8 +182,6 @@ fn run_in_turn(
         }
         Ok(())
     }
-    let Runtime { memory, stream, interrupt, draw, .. } = runtime;
-    let (context, mut left) = (Context { stream: &**stream, draw: *draw }, launches);
-    let outcome = catch_panic(|| run(&mut left, kernels, memory, &context, interrupt));
-    outcome.map_err(|error| blame(kernels.origins, left[0], error))
+    let outcome = catch_panic(|| run(&mut launches, kernels, memory, context, interrupt));
+    outcome.map_err(|error| blame(kernels.origins, launches[0], error))
 }

@@ -81,7 +81,6 @@ impl LoopEntrance {
             }
             return Ok(false);
         }
-        runtime.stream.sync()?;
         for carried in &def.carried {
             let (dims, _) = describe(tensors, carried.initial)?;
             let target =
@@ -140,7 +139,6 @@ impl LoopEntrance {
     /// Moves an iteration's results to where the next one, or the loop's end, expects them.
     #[inline]
     pub(super) fn turn(&mut self, runtime: &mut Runtime) -> Result {
-        runtime.stream.sync()?;
         let again = scalar(runtime, "condition", self.again)? != [0];
         for (scanned, &(_, element)) in self.def.scanned.iter().zip(&self.elements) {
             let target = Address {

@@ -4,7 +4,7 @@ mod allocate;
 mod collect;
 mod count;
 pub(crate) mod infer;
-mod launch;
+pub(crate) mod launch;
 mod loops;
 mod prepare;
 mod record;
@@ -16,7 +16,9 @@ use bevy_ecs::schedule::{ScheduleConfigs, SingleThreadedExecutor};
 use bevy_ecs::system::ScheduleSystem;
 use stepwell_components::{Result, error};
 
-use crate::extension::{AddedSystem, Position, Stage};
+use crate::extension::Extensions;
+use crate::stage::{Position, Stage};
+use crate::watch::Watchers;
 
 /// The four parts of a step.
 pub(crate) struct Schedules {
@@ -27,18 +29,19 @@ pub(crate) struct Schedules {
 }
 
 impl Schedules {
-    pub(crate) fn new(world: &mut World, added: &[AddedSystem]) -> Result<Self> {
+    pub(crate) fn new(world: &mut World, extensions: &Extensions) -> Result<Self> {
+        let mut watchers = Watchers::new(world, extensions)?;
         let mut build = |stages: &[Stage]| {
             let mut systems = Vec::new();
             for &stage in stages {
-                let mut at = |position: Position| -> Result<Vec<_>> {
-                    added
-                        .iter()
-                        .filter(|system| system.position == position)
-                        .map(|system| system.instantiate(world))
-                        .collect()
+                let mut at = |position| added(world, extensions, position);
+                let own = match watchers.take_if(|_| stage == Stage::Launch) {
+                    Some(mut watchers) => {
+                        (move |world: &mut World| watchers.launch(world)).into_configs()
+                    }
+                    None => built_in(stage),
                 };
-                let in_stage = [built_in(stage)].into_iter().chain(at(stage.into())?);
+                let in_stage = [own].into_iter().chain(at(stage.into())?);
                 systems.extend(at(stage.before())?);
                 systems.extend(in_stage.map(|system| system.in_set(stage)));
                 systems.extend(at(stage.after())?);
@@ -63,6 +66,20 @@ impl Schedules {
             end: build(&[Stage::Collect, Stage::Count])?,
         })
     }
+}
+
+/// New instances of the users' systems at `position`.
+fn added(
+    world: &mut World,
+    extensions: &Extensions,
+    position: Position,
+) -> Result<Vec<ScheduleConfigs<ScheduleSystem>>> {
+    let mut systems = Vec::new();
+    for (_, make) in extensions.in_stages.iter().filter(|(own, _)| *own == position) {
+        let mut system = make(world)?;
+        systems.push((move |world: &mut World| system.run((), world)).into_configs());
+    }
+    Ok(systems)
 }
 
 fn built_in(stage: Stage) -> ScheduleConfigs<ScheduleSystem> {

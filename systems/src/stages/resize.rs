@@ -40,6 +40,7 @@ pub(crate) fn resize(
         }
         let segment = segments.get_mut(runtime.segment).present()?.into_inner();
         let (mut kernels, mut tensors) = (kernels.rows()?, tensors.rows()?);
+        let resizer = &runtime.executors[segment.plan.site].resizer;
         let (changes, mut layouts) = (&mut runtime.changes, Vec::new());
         for_each_kernel(&segment.kernels[runtime.window.clone()], &origins, |entity| {
             let (kernel, inputs, outputs, &rate, guard, mut resized, mut tasks) =
@@ -71,7 +72,7 @@ pub(crate) fn resize(
                     was_strided |= !layout.is_dense();
                     infos.push(TensorInfo::dense(dtype, shape.dims()));
                 }
-                runtime.resizer.resize(
+                resizer.resize(
                     kernel,
                     infos.split_at(inputs.0.len()),
                     (resized, tasks),

@@ -3,7 +3,7 @@
 use bevy_ecs::prelude::*;
 use bevy_ecs::system::SystemParam;
 use stepwell_components::entities::{Shape, Value};
-use stepwell_components::memory::{Address, Slot};
+use stepwell_components::memory::Address;
 use stepwell_components::{Layout, Result};
 
 use crate::actors::{LoopEntrance, Segment, Stop};
@@ -60,7 +60,7 @@ pub(super) fn set(
 /// Makes sure that the slots are as large as `plan` needs.
 #[inline]
 pub(super) fn reserve(runtime: &mut Runtime, plan: &Plan) -> Result {
-    runtime.reserve(Slot::ARENA, plan.arena_bytes)?;
+    runtime.reserve(plan.site.arena(), plan.arena_bytes)?;
     plan.reservations.iter().try_for_each(|&(slot, bytes)| runtime.reserve(slot, bytes))
 }
 
@@ -110,10 +110,7 @@ impl Router<'_, '_> {
             let value = match &value.0 {
                 _ if !import.steers || shape.get().is_none() => &[],
                 Some(value) if !import.in_memory => value.bytes(),
-                _ => {
-                    runtime.stream.sync()?;
-                    runtime.memory.read(*address)?
-                }
+                _ => runtime.memory.read(*address)?,
             };
             push_key(&mut runtime.key, shape, layout, value);
         }

@@ -3,8 +3,11 @@
 mod accuracy;
 mod binding;
 mod control_flow;
+mod devices;
+mod dump;
 mod failures;
 mod fusion;
+mod observers;
 mod onnx;
 mod overlap;
 mod plans;
@@ -14,4 +17,5 @@ mod runtimes;
 mod state;
 mod steps;
 mod traps;
+mod watchers;
 mod weights;

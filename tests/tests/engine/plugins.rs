@@ -4,16 +4,7 @@ use stepwell::bevy_ecs::{self, prelude::*};
 use stepwell::world::{Address, Input, Layout, Output, Resized, Shape, Tasks, Tensors};
 use stepwell::{Engine, SessionOptions, Stage, Tensor};
 use stepwell_benches::graphs;
-use stepwell_tests::{noise, run, try_run, unfused};
-
-#[derive(Resource, Default)]
-struct Log(Vec<String>);
-
-fn logging(plugin: impl FnOnce(&mut Engine)) -> Engine {
-    let mut engine = Engine::new().with_plugin(plugin);
-    engine.add_setup(|world| _ = world.init_resource::<Log>());
-    engine
-}
+use stepwell_tests::{Log, logging, noise, run, try_run, unfused};
 
 #[test]
 fn stages_fire_in_order_and_planning_only_when_something_changed() {

@@ -2,11 +2,13 @@
 
 use smallvec::smallvec;
 use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::tap::Tap;
 use stepwell_components::{Dims, Layout, Result};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{
-    AxisSlice, Expand, Export, Identity, Merge, Relabel, Reshape, Slice, SplitPart, Transpose,
+    AxisSlice, Expand, Export, Identity, Merge, Relabel, Reshape, Slice, SplitPart, Transfer,
+    Transpose,
 };
 
 use crate::copy::{Side, launch_copy, relayout};
@@ -15,6 +17,8 @@ use crate::nest::{Nest, in_order};
 pub(super) fn register(backend: &mut Backend) {
     backend
         .add_kernel(|_: &Export, _| Ok(KernelMod::from_fn(relayout)))
+        .add_kernel(|_: &Transfer, _| Ok(KernelMod::from_fn(transfer)))
+        .add_kernel(|_: &Tap, _| Ok(KernelMod::from_fn(tap)))
         .add_kernel(|_: &Identity, _| Ok(KernelMod::from_fn(|resize| alias(resize, 0))))
         .add_kernel(|_: &Merge, _| {
             Ok(KernelMod::from_fn(|resize| alias(resize, Merge::taken(resize.inputs())?)))
@@ -40,6 +44,18 @@ pub(super) fn register(backend: &mut Backend) {
                 show(resize, &permuted, 0)
             }))
         });
+}
+
+/// Unlike an export, this is never dropped: its two ends are in different memories.
+fn transfer(resize: &mut Resize<'_>) -> Result {
+    let input = resize.input(0);
+    launch_copy(resize, input.shape, Side(0, input.strides()), &Layout::DENSE)
+}
+
+/// An empty task, for a watcher to run after.
+fn tap(resize: &mut Resize<'_>) -> Result {
+    (0..resize.inputs().len()).for_each(|input| _ = resize.accept(input));
+    resize.launch(|_| Ok(()))
 }
 
 fn alias(resize: &mut Resize<'_>, input: usize) -> Result {

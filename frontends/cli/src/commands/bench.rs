@@ -1,31 +1,23 @@
 //! `stepwell bench`
 
 use std::io::Write;
-use std::num::NonZeroUsize;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Args;
 use stepwell::Result;
 
-use crate::inputs::{InputOptions, views};
-use crate::options::{ModelOptions, seconds};
+use crate::inputs::InputOptions;
+use crate::options::ModelOptions;
 use crate::progress;
-
-/// Enough to make and cache a plan for each set of inputs, and to touch the memory.
-const WARM_UP_ROUNDS: usize = 2;
-const LEAST_STEPS: usize = 5;
+use crate::stepper::{LengthOptions, Stepper};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
     /// Print JSON, with times in nanoseconds
     #[arg(long)]
     json: bool,
-    /// How long to measure for
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "1")]
-    seconds: Duration,
-    /// Measure this many steps instead
-    #[arg(long, value_name = "N", conflicts_with = "seconds")]
-    steps: Option<NonZeroUsize>,
+    #[command(flatten)]
+    length: LengthOptions,
     #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
@@ -34,29 +26,14 @@ pub(crate) struct Arguments {
 
 pub(crate) fn bench(arguments: &Arguments, out: &mut impl Write) -> Result {
     let start = Instant::now();
-    let (mut session, carried) = arguments.model.open()?;
+    let opened = arguments.model.open()?;
     let load = start.elapsed();
-    let sets = arguments.inputs.read(session.model().inputs(), &carried)?;
-    let mut turns = sets.iter().cycle().enumerate();
-    let mut step = || {
-        let (number, set) = turns.next().expect("there is a set of inputs");
-        let start = Instant::now();
-        session.run(views(set, &carried, number == 0)).map(|_| start.elapsed())
-    };
+    let mut stepper = Stepper::new(opened, &arguments.inputs)?;
 
     let spinner = progress::spinner("measuring".into());
-    let first = step()?;
-    (1..WARM_UP_ROUNDS * sets.len()).try_for_each(|_| step().map(drop))?;
-    let (mut times, mut total) = (Vec::new(), Duration::ZERO);
-    let is_done = |count, total| {
-        arguments.steps.map_or(count >= LEAST_STEPS && total >= arguments.seconds, |steps| {
-            count >= steps.get()
-        })
-    };
-    while !is_done(times.len(), total) {
-        times.push(step()?);
-        total += times[times.len() - 1];
-    }
+    let first = stepper.step()?;
+    stepper.warm_up()?;
+    let mut times = stepper.measure(&arguments.length)?;
     drop(spinner);
 
     times.sort_unstable();

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use clap::Args;
 use serde::Serialize;
-use stepwell::world::{Name, Op, Origin, Rate, Segment};
+use stepwell::world::{Address, Name, Op, Origin, Rate, Resized, Segment, StreamId, Task, Tasks};
 use stepwell::{Dim, Port, Result, Session, error};
 
 use crate::inputs::{InputOptions, views};
@@ -16,6 +16,9 @@ pub(crate) struct Arguments {
     /// Print JSON, which also lists each kernel
     #[arg(long)]
     json: bool,
+    /// List the recorded tasks, with their streams, block counts and addresses
+    #[arg(long)]
+    tasks: bool,
     #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
@@ -52,6 +55,16 @@ struct Kernel {
     launched: bool,
     /// The nodes of the model that it stands for.
     nodes: Vec<String>,
+    stream: u32,
+    /// What it launches: any copies that stage its inputs, then its own task.
+    tasks: Vec<RecordedTask>,
+}
+
+#[derive(Serialize)]
+struct RecordedTask {
+    blocks: usize,
+    reads: Vec<String>,
+    writes: Vec<String>,
 }
 
 fn declared(port: &Port) -> Declared {
@@ -64,15 +77,40 @@ fn declared(port: &Port) -> Declared {
     Declared { name: port.name.to_string(), dtype: port.dtype.to_string(), shape }
 }
 
+fn recorded(tasks: &Tasks, resized: &Resized) -> Vec<RecordedTask> {
+    let list = |addresses: &[Address]| {
+        addresses.iter().filter(|address| address.bytes > 0).map(Address::to_string).collect()
+    };
+    let blocks = resized.staged.iter().map(|staged| staged.block_dim).chain([resized.block_dim]);
+    let describe = |(task, blocks): (&Task, _)| RecordedTask {
+        blocks,
+        reads: list(task.reads()),
+        writes: list(task.writes()),
+    };
+    tasks.iter().zip(blocks).map(describe).collect()
+}
+
+fn list_tasks(kernels: &[Kernel], out: &mut impl Write) -> Result {
+    writeln!(out, "\n{:>7} {:>6} {:>6}  task", "segment", "stream", "blocks")?;
+    for Kernel { name, operator, segment, stream, tasks, .. } in kernels {
+        for (later, RecordedTask { blocks, reads, writes }) in (0..tasks.len()).rev().zip(tasks) {
+            let (name, kind) = (name.escape_debug(), if later > 0 { "copy for " } else { "" });
+            write!(out, "{segment:>7} {stream:>6} {blocks:>6}  {kind}{operator} '{name}': ")?;
+            writeln!(out, "{} -> {}", reads.join(", "), writes.join(", "))?;
+        }
+    }
+    Ok(())
+}
+
 fn kernels(session: &mut Session) -> Result<Vec<Kernel>> {
     let (world, mut kernels) = (session.world()?, Vec::new());
-    let mut described = world.query::<(&Name, &Op, &Rate, &Origin)>();
+    let mut described = world.query::<(&Name, &Op, &Rate, &Origin, &StreamId, &Tasks, &Resized)>();
     let mut segments: Vec<&Segment> = world.query::<&Segment>().iter(world).collect();
     segments.sort_by_key(|segment| segment.position());
     for (number, segment) in segments.into_iter().enumerate() {
         let mut launches = segment.launches().iter().peekable();
         for kernel in segment.kernels() {
-            let (name, op, rate, origin) =
+            let (name, op, rate, origin, stream, tasks, resized) =
                 described.get(world, *kernel).map_err(|error| error!(System, "{error}"))?;
             kernels.push(Kernel {
                 name: name.to_string(),
@@ -84,6 +122,8 @@ fn kernels(session: &mut Session) -> Result<Vec<Kernel>> {
                 segment: number,
                 launched: launches.next_if_eq(&kernel).is_some(),
                 nodes: origin.0.iter().map(|node| node.name.to_string()).collect(),
+                stream: stream.0,
+                tasks: recorded(tasks, resized),
             });
         }
     }
@@ -142,5 +182,5 @@ pub(crate) fn inspect(arguments: &Arguments, out: &mut impl Write) -> Result {
     if let Some(memory) = memory {
         writeln!(out, "\narena: {} bytes, for a peak of {} live", memory.arena, memory.peak_live)?;
     }
-    Ok(())
+    if arguments.tasks { list_tasks(&report.kernels, out) } else { Ok(()) }
 }

@@ -4,4 +4,5 @@ pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod devices;
 pub(crate) mod inspect;
+pub(crate) mod profile;
 pub(crate) mod run;

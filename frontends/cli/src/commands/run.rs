@@ -7,6 +7,7 @@ use clap::Args;
 use stepwell::{Error, Outputs, Result, TensorView, files};
 
 use crate::inputs::{InputOptions, views};
+use crate::observers::report_overflow;
 use crate::options::ModelOptions;
 use crate::progress;
 
@@ -44,7 +45,7 @@ pub(crate) fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
             report(arguments, outputs, model.outputs().len(), out)?;
         }
     }
-    Ok(())
+    report_overflow(&mut session)
 }
 
 fn report(

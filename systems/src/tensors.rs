@@ -1,0 +1,96 @@
+//! What added systems can do with tensors. Every access is checked against the memory table.
+
+use bevy_ecs::prelude::*;
+use bevy_ecs::system::SystemParam;
+use bytemuck::Pod;
+use stepwell_components::entities::Shape;
+use stepwell_components::memory::Address;
+use stepwell_components::{DType, Element, Layout, Result, TensorView, ensure, error};
+
+use crate::actors::Owner;
+use crate::runtime::Runtime;
+
+pub(crate) type TensorParts =
+    (&'static DType, &'static Shape, &'static Layout, &'static Address, &'static Owner);
+
+/// Lets a system read tensors.
+#[derive(SystemParam)]
+pub struct Tensors<'w, 's> {
+    runtime: Res<'w, Runtime>,
+    tensors: Query<'w, 's, TensorParts>,
+}
+
+impl Tensors<'_, '_> {
+    /// The shape of `tensor` in this step. There is none before the step reaches the tensor's
+    /// segment, or if its branch is not taken.
+    pub fn shape(&self, tensor: Entity) -> Option<&[usize]> {
+        let (_, shape, _, _, owner) = self.tensors.get(tensor).ok()?;
+        shape.get().filter(|_| self.runtime.has_reached(owner.0))
+    }
+
+    /// What the memory of `tensor` holds now. That is its value for an input, a constant, an
+    /// operand of the node or kernel that is being watched, and once launched an output or a
+    /// pinned tensor. The memory of others is soon reused.
+    pub fn view(&self, tensor: Entity) -> Result<TensorView<'_>> {
+        let parts = self.tensors.get(tensor).ok();
+        parts.and_then(|parts| view(&self.runtime, parts)).ok_or_else(no_value)
+    }
+}
+
+/// Lets a system read and write tensors. Later kernels read what it wrote, and so does any other
+/// tensor that is a view of the same memory. The caller's inputs and constants are read-only.
+#[derive(SystemParam)]
+pub struct TensorsMut<'w, 's> {
+    runtime: ResMut<'w, Runtime>,
+    tensors: Query<'w, 's, TensorParts>,
+}
+
+impl TensorsMut<'_, '_> {
+    /// As [`Tensors::view`].
+    pub fn view(&self, tensor: Entity) -> Result<TensorView<'_>> {
+        let parts = self.tensors.get(tensor).ok();
+        parts.and_then(|parts| view(&self.runtime, parts)).ok_or_else(no_value)
+    }
+
+    /// Replaces the elements of `tensor` by `value`, which has its type and shape.
+    pub fn write(&mut self, tensor: Entity, value: TensorView<'_>) -> Result {
+        let old = self.view(tensor)?;
+        let (expected, given) = ((old.dtype(), old.shape()), (value.dtype(), value.shape()));
+        let describe = |(dtype, shape): (DType, &[usize])| format!("{dtype} {shape:?}");
+        ensure!(
+            expected == given,
+            Invalid,
+            "expected {}, got {}",
+            describe(expected),
+            describe(given)
+        );
+        value.copy_to(&old.layout(), self.bytes(tensor)?);
+        Ok(())
+    }
+
+    /// The memory of `tensor` from its first element to its last, in the order of its `Layout`.
+    pub fn elements<T: Element + Pod>(&mut self, tensor: Entity) -> Result<&mut [T]> {
+        let dtype = self.view(tensor)?.dtype();
+        ensure!(dtype == T::DTYPE, Invalid, "expected {}, got {dtype}", T::DTYPE);
+        Ok(bytemuck::cast_slice_mut(self.bytes(tensor)?))
+    }
+
+    fn bytes(&mut self, tensor: Entity) -> Result<&mut [u8]> {
+        let (_, _, _, &address, _) = self.tensors.get(tensor).map_err(|_| no_value())?;
+        self.runtime.memory.write(address).map_err(|_| error!(Invalid, "the tensor is read-only"))
+    }
+}
+
+#[cold]
+fn no_value() -> stepwell_components::Error {
+    error!(Invalid, "the entity is not a tensor that has a value in this step")
+}
+
+pub(crate) fn view<'a>(
+    runtime: &'a Runtime,
+    (&dtype, shape, layout, &address, owner): (&DType, &'a Shape, &'a Layout, &Address, &Owner),
+) -> Option<TensorView<'a>> {
+    let shape = shape.get().filter(|_| runtime.has_reached(owner.0))?;
+    TensorView::strided(dtype, shape, layout.explicit_strides(), runtime.memory.read(address).ok()?)
+        .ok()
+}
