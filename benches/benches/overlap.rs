@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion};
 use stepwell::{Engine, Graph, Session, SessionOptions, Strategy, Tensor};
+use stepwell_benches::harness;
 use stepwell_benches::weighted::{self, Weighted};
 use stepwell_benches::{graphs, plain_options};
 
@@ -51,11 +52,5 @@ fn streams(criterion: &mut Criterion) {
 }
 
 fn main() {
-    let criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(500))
-        .measurement_time(Duration::from_secs(2));
-    let mut criterion = criterion.sample_size(20).configure_from_args();
-    strategies(&mut criterion);
-    streams(&mut criterion);
-    criterion.final_summary();
+    harness::run(Duration::from_secs(2), &[strategies, streams]);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, SamplingMode, Throughput};
 use stepwell::{Engine, Graph, SessionOptions, Tensor, TensorMut};
-use stepwell_benches::{graphs, plain_options, plain_session};
+use stepwell_benches::{graphs, harness, plain_options, plain_session};
 
 const SIZES: [usize; 5] = [10, 100, 1_000, 10_000, 100_000];
 
@@ -90,12 +90,6 @@ fn loop_iteration(criterion: &mut Criterion) {
 }
 
 fn main() {
-    let criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(300))
-        .measurement_time(Duration::from_secs(1));
-    let mut criterion = criterion.configure_from_args();
-    for benchmark in [one_kernel_step, cached_plan, changing_shape, load, loop_iteration] {
-        benchmark(&mut criterion);
-    }
-    criterion.final_summary();
+    let groups = [one_kernel_step, cached_plan, changing_shape, load, loop_iteration];
+    harness::run(Duration::from_secs(1), &groups);
 }

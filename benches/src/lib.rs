@@ -1,6 +1,7 @@
 //! The graphs that the benchmarks run. Each has the input `x` and the output `y`.
 
 pub mod graphs;
+pub mod harness;
 pub mod weighted;
 
 use stepwell::{Engine, Graph, Result, Session, SessionOptions};

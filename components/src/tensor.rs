@@ -260,16 +260,17 @@ impl<'a> TensorView<'a> {
         if self.layout() == *layout {
             return target[..self.bytes.len()].copy_from_slice(self.bytes);
         }
+        if self.shape.contains(&0) {
+            return;
+        }
         let (from, to) = (self.layout().strides(self.shape), layout.strides(self.shape));
-        let size = self.dtype.size();
-        for mut index in 0..elements(self.shape) {
-            let (mut read, mut write) = (0, 0);
-            for (axis, &length) in self.shape.iter().enumerate().rev() {
-                read += index % length * from[axis];
-                write += index % length * to[axis];
-                index /= length;
-            }
-            target[write * size..][..size].copy_from_slice(&self.bytes[read * size..][..size]);
+        let axes: SmallVec<[_; 8]> =
+            (0..self.shape.len()).map(|axis| [self.shape[axis], from[axis], to[axis]]).collect();
+        match self.dtype.size() {
+            1 => copy_axes::<1>(&axes, self.bytes.as_chunks().0, target.as_chunks_mut().0),
+            2 => copy_axes::<2>(&axes, self.bytes.as_chunks().0, target.as_chunks_mut().0),
+            4 => copy_axes::<4>(&axes, self.bytes.as_chunks().0, target.as_chunks_mut().0),
+            _ => copy_axes::<8>(&axes, self.bytes.as_chunks().0, target.as_chunks_mut().0),
         }
     }
 
@@ -314,6 +315,23 @@ impl<'a> TensorView<'a> {
             DType::U64 => self.as_slice::<u64>()?.iter().map(|&value| value as f64).collect(),
             _ => self.integers()?.iter().map(|&value| value as f64).collect(),
         })
+    }
+}
+
+/// Each axis is its length, its stride in `source`, and its stride in `target`.
+fn copy_axes<const SIZE: usize>(
+    axes: &[[usize; 3]],
+    source: &[[u8; SIZE]],
+    target: &mut [[u8; SIZE]],
+) {
+    match *axes {
+        [] => target[0] = source[0],
+        [[length, 1, 1]] => target[..length].copy_from_slice(&source[..length]),
+        [[length, from, to]] => (0..length).for_each(|at| target[at * to] = source[at * from]),
+        [[length, from, to], ref inner @ ..] => {
+            (0..length)
+                .for_each(|at| copy_axes(inner, &source[at * from..], &mut target[at * to..]));
+        }
     }
 }
 

@@ -9,25 +9,16 @@ import re
 import subprocess
 import sys
 import wave
-from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
 
 import numpy as np
 import onnxruntime as ort
-import pytest
 import zoo
 from tokenizers import Tokenizer
 
 sys.path.append(str(zoo.ROOT / "benches/peers"))
 from make_models import voice
-
-
-def model_folder(name):
-    folder = Path(os.environ.get("STEPWELL_MODELS", zoo.ROOT / "models")).resolve() / name
-    if not folder.exists():
-        pytest.skip(f"there is no {folder}")
-    return folder
 
 
 def example(name, *arguments):
@@ -36,7 +27,7 @@ def example(name, *arguments):
 
 
 def test_speech_is_found_where_onnxruntime_finds_it(tmp_path):
-    model, silence = model_folder("silero_vad") / "model.onnx", np.zeros(512 * 30)
+    model, silence = zoo.model_folder("silero_vad") / "model.onnx", np.zeros(512 * 30)
     samples = (np.concatenate([silence, voice(512 * 40, 16000), silence]) * 8000).astype(np.int16)
     with wave.open(str(tmp_path / "talk.wav"), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
@@ -57,7 +48,7 @@ def test_speech_is_found_where_onnxruntime_finds_it(tmp_path):
 
 
 def test_generation_equals_onnxruntime_and_moves_no_cache():
-    folder, prompt = model_folder("smollm2"), "The harbour was quiet when the first ferry left"
+    folder, prompt = zoo.model_folder("smollm2"), "The harbour was quiet when the first ferry left"
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     session, new = ort.InferenceSession(folder / "model.onnx"), tokenizer.encode(prompt).ids
     names = [port.name for port in session.get_inputs()[3:]]
@@ -78,7 +69,7 @@ def test_generation_equals_onnxruntime_and_moves_no_cache():
 
 
 def test_piper_varies_from_call_to_call_and_repeats_under_a_seed(tmp_path):
-    folder = model_folder("piper")
+    folder = zoo.model_folder("piper")
     np.save(tmp_path / "scales.npy", np.array([0.667, 1, 0.8], "f"))
 
     def speak(*options):

@@ -8,10 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
 STEPWELL = Path(os.environ.get("STEPWELL", ROOT / "target/release/stepwell")).resolve()
+
+
+def model_folder(name):
+    """A model that make_models.py wrote to STEPWELL_MODELS. Without it, the test is skipped."""
+    folder = Path(os.environ.get("STEPWELL_MODELS", ROOT / "models")).resolve() / name
+    if not folder.exists():
+        pytest.skip(f"there is no {folder}")
+    return folder
 
 
 def write(folder, model, cases, rtol, atol):

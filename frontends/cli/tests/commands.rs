@@ -124,3 +124,52 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
     }
     assert!(stepwell(&folder, "devices").1.starts_with("cpu: "));
 }
+
+#[test]
+fn a_dump_takes_nodes_and_steps_and_warns_of_a_pattern_that_matches_nothing() {
+    let (folder, chosen) = (zoo(), "--dump-node tanh --dump-node nothing --dump-steps 1");
+    let (status, _, err) =
+        stepwell(&folder, &format!("run model.onnx --steps 3 --dump out {chosen}"));
+    assert!(status == 0 && err.contains("warning: no node to dump matches 'nothing'"), "{err}");
+    let list = |path| -> Vec<String> {
+        let entries = fs::read_dir(folder.path().join("out/rank_0/Net").join(path)).unwrap();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    };
+    assert_eq!((list("0"), list("0/1").len()), (vec!["1".to_owned()], 2));
+    assert!(list("0/1").iter().any(|file| file.starts_with("Tanh.next_state.")));
+}
+
+#[test]
+fn check_finite_names_the_node_and_record_lists_the_launches() {
+    let (folder, huge) = (zoo(), [f32::MAX, f32::MAX, f32::MIN, f32::MAX].repeat(2));
+    let features = Tensor::new(&[2, 4], &huge).unwrap();
+    files::write_npy(folder.path().join("test_data_set_0/input_0.npy"), features.view()).unwrap();
+    let command = "run model.onnx --inputs test_data_set_0 --check-finite --record 4";
+    let (status, _, err) = stepwell(&folder, command);
+    assert!(status == 1 && err.contains("node 'projected' (Gemm): made "), "{err}");
+    assert!(
+        err.contains("input 0 'features': f32 [2, 4], min") && err.contains("the last launches")
+    );
+}
+
+#[test]
+fn profile_prints_a_table_and_writes_its_files() {
+    let folder = zoo();
+    let (status, out, err) =
+        stepwell(&folder, "profile model.onnx --steps 7 --trace t.json --html p.html");
+    assert!(status == 0 && out.contains("7 steps; plans: 7 hits, 0 misses"), "{out}{err}");
+    assert!(out.lines().any(|line| line.starts_with("Softmax") && line.ends_with("probabilities")));
+    let read = |file| fs::read_to_string(folder.path().join(file)).unwrap();
+    assert_eq!(read("t.json").matches("\"name\":\"probabilities\"").count(), 7);
+    assert!(read("p.html").contains("\"name\":\"probabilities\""));
+}
+
+#[test]
+fn inspect_lists_tasks_with_their_addresses() {
+    let (status, out, _) = stepwell(&zoo(), "inspect model.onnx --tasks");
+    let task = out.lines().find(|line| line.contains("MatMul 'logits'")).unwrap();
+    assert!(
+        status == 0 && task.starts_with("      0      0      1") && task.contains("arena["),
+        "{out}"
+    );
+}
