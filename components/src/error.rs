@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 /// A result whose error is Stepwell's.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
@@ -43,13 +44,25 @@ struct Details {
     kind: ErrorKind,
     message: String,
     node: Option<String>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error of `kind` that displays as `message`.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), node: None }))
+        Self(Box::new(Details { kind, message: message.to_string(), node: None, source: None }))
+    }
+
+    /// An error of `kind` that displays as `source`, and keeps it for whoever gets the error.
+    #[cold]
+    pub fn caused_by(
+        kind: ErrorKind,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        let mut error = Self::new(kind, &source);
+        error.0.source = Some(Arc::new(source));
+        error
     }
 
     /// The class of the failure.
@@ -98,11 +111,15 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::new(ErrorKind::Io, error)
+        Self::caused_by(ErrorKind::Io, error)
     }
 }
 

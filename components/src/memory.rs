@@ -25,6 +25,9 @@ impl Slot {
     /// The arena of the session's device, if that is not the host.
     pub const DEVICE_ARENA: Self = Self(1);
 
+    /// Stands, among a task's operands, for an input whose memory the first output takes over.
+    pub const OVERWRITTEN: Self = Self(u32::MAX);
+
     #[inline]
     fn index(self) -> usize {
         self.0 as usize
@@ -71,6 +74,7 @@ impl Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.slot {
+            Slot::OVERWRITTEN => return f.write_str("in place"),
             Slot::ARENA => f.write_str("arena")?,
             Slot::DEVICE_ARENA => f.write_str("device")?,
             Slot(slot) => write!(f, "slot{slot}")?,

@@ -17,9 +17,6 @@ use crate::kernel::Resized;
 use crate::memory::{Address, Memory, Slot};
 use crate::{Error, Result, catch_panic, ensure};
 
-/// Stands for an input whose memory the first output takes over.
-const OVERWRITTEN: Address = Address { slot: Slot(u32::MAX), offset: 0, bytes: 0 };
-
 trait Code: Any + Send + Sync {
     fn run(&self, io: &mut Io<'_>) -> Result;
 }
@@ -161,7 +158,7 @@ impl Tasks {
         if let (inputs, [output, ..]) = operands.split_at_mut(inputs) {
             for (index, input) in inputs.iter_mut().enumerate() {
                 if input == output && resized.may_overwrite(index) {
-                    *input = OVERWRITTEN;
+                    *input = Address::start_of(Slot::OVERWRITTEN, 0);
                 }
             }
         }
@@ -299,7 +296,7 @@ impl<'a> Io<'a> {
     /// Input `index`, or `None` if it lies in the first output, to be overwritten in place.
     #[inline(always)]
     pub fn source<T: Pod>(&self, index: usize) -> Option<&'a [T]> {
-        (self.reads[index].slot != OVERWRITTEN.slot).then(|| self.input(index))
+        (self.reads[index].slot != Slot::OVERWRITTEN).then(|| self.input(index))
     }
 
     /// The next output, starting with the first. Its old contents are arbitrary.

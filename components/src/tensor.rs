@@ -202,8 +202,7 @@ impl<'a> TensorView<'a> {
         byte_size(dtype, shape)?;
         let fits = strides.is_empty() || strides.len() == shape.len();
         ensure!(fits, Invalid, "strides {strides:?} do not fit shape {shape:?}");
-        let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size());
-        ensure!(aligned, Invalid, "the data is not aligned for {dtype}");
+        check_alignment(dtype, bytes)?;
         let needed = extent(shape, strides).saturating_mul(dtype.size());
         let Some(bytes) = bytes.get(..needed) else {
             bail!(Invalid, "{dtype} {shape:?} needs {needed} bytes, got {}", bytes.len());
@@ -231,6 +230,12 @@ impl<'a> TensorView<'a> {
         } else {
             Layout::strided(self.shape, self.strides)
         }
+    }
+
+    /// The stride of each axis in elements, or none if it was borrowed as row-major.
+    #[inline]
+    pub fn strides(&self) -> &'a [usize] {
+        self.strides
     }
 
     /// The memory from the first element to the last.
@@ -360,6 +365,13 @@ impl<'a> TensorMut<'a> {
         Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(values) }
     }
 
+    /// Lends aligned `bytes` for elements of `dtype`.
+    #[inline]
+    pub fn from_bytes(dtype: DType, bytes: &'a mut [u8]) -> Result<Self> {
+        check_alignment(dtype, bytes)?;
+        Ok(Self { dtype, bytes })
+    }
+
     /// The element type.
     #[inline]
     pub fn dtype(&self) -> DType {
@@ -376,6 +388,14 @@ impl<'a> TensorMut<'a> {
 #[inline]
 fn check_type<T: Element>(dtype: DType) -> Result {
     ensure!(dtype == T::DTYPE, Invalid, "expected {}, got {dtype}", T::DTYPE);
+    Ok(())
+}
+
+#[inline]
+fn check_alignment(dtype: DType, bytes: &[u8]) -> Result {
+    // Sizes are powers of two, and a mask is much cheaper than a remainder.
+    let is_aligned = bytes.as_ptr().addr() & (dtype.size() - 1) == 0;
+    ensure!(is_aligned, Invalid, "the data is not aligned for {dtype}");
     Ok(())
 }
 

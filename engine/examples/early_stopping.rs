@@ -1,17 +1,15 @@
 //! Ends a call of many steps once the loss has stopped falling.
 
 use stepwell::bevy_ecs::prelude::*;
-use stepwell::world::{LoopCount, Name, Output, Tensors};
+use stepwell::world::{LoopCount, Tensors};
 use stepwell::{DType, Engine, GraphBuilder, Inputs, Result, Stage, Tensor, ops};
 
 fn stop_on_plateau(
     tensors: Tensors,
-    outputs: Query<(Entity, &Name), With<Output>>,
     mut count: Single<&mut LoopCount>,
     mut previous: Local<Option<f32>>,
 ) -> Result {
-    let (loss, _) = outputs.iter().find(|(_, name)| &***name == "loss").expect("there is a loss");
-    let loss = tensors.view(loss)?.as_slice::<f32>()?[0];
+    let loss = tensors.view(tensors.find("loss")?)?.as_slice::<f32>()?[0];
     if previous.replace(loss).is_some_and(|previous| previous - loss < 1e-4) {
         count.stop();
     }
@@ -23,7 +21,6 @@ fn main() -> Result {
     let (error, decay) = (graph.input("error", DType::F32, [1]), graph.scalar(0.8f32));
     let next = graph.apply(ops::Binary::Mul, &[error, decay])?;
     let loss = graph.apply(ops::Unary::Square, &[next])?;
-    graph.name(loss, "loss");
     graph.output("loss", loss)?;
     graph.output("next", next)?;
 

@@ -7,20 +7,43 @@ use stepwell_components::entities::Shape;
 use stepwell_components::memory::Address;
 use stepwell_components::{DType, Element, Layout, Result, TensorView, ensure, error};
 
-use crate::actors::Owner;
+use crate::actors::{DataPrepare, Owner};
 use crate::runtime::Runtime;
 
 pub(crate) type TensorParts =
     (&'static DType, &'static Shape, &'static Layout, &'static Address, &'static Owner);
+
+#[derive(SystemParam)]
+struct Ports<'w, 's> {
+    actors: Query<'w, 's, &'static DataPrepare>,
+}
+
+impl Ports<'_, '_> {
+    fn find(&self, runtime: &Runtime, name: &str) -> Result<Entity> {
+        let inputs = self.actors.iter().flat_map(|actor| &actor.inputs);
+        let outputs = runtime.program.outputs.iter().zip(&runtime.returned);
+        let mut ports = inputs
+            .map(|(port, tensor)| (port, tensor))
+            .chain(outputs.map(|((port, _), returned)| (port, &returned.tensor)));
+        let found = ports.find(|(port, _)| *port.name == *name).map(|(_, tensor)| tensor.entity);
+        found.ok_or_else(|| error!(Invalid, "no input, output or pinned tensor is called '{name}'"))
+    }
+}
 
 /// Lets a system read tensors.
 #[derive(SystemParam)]
 pub struct Tensors<'w, 's> {
     runtime: Res<'w, Runtime>,
     tensors: Query<'w, 's, TensorParts>,
+    ports: Ports<'w, 's>,
 }
 
 impl Tensors<'_, '_> {
+    /// The model's input or output, or the pinned tensor, called `name`.
+    pub fn find(&self, name: &str) -> Result<Entity> {
+        self.ports.find(&self.runtime, name)
+    }
+
     /// The shape of `tensor` in this step. There is none before the step reaches the tensor's
     /// segment, or if its branch is not taken.
     pub fn shape(&self, tensor: Entity) -> Option<&[usize]> {
@@ -43,9 +66,15 @@ impl Tensors<'_, '_> {
 pub struct TensorsMut<'w, 's> {
     runtime: ResMut<'w, Runtime>,
     tensors: Query<'w, 's, TensorParts>,
+    ports: Ports<'w, 's>,
 }
 
 impl TensorsMut<'_, '_> {
+    /// As [`Tensors::find`].
+    pub fn find(&self, name: &str) -> Result<Entity> {
+        self.ports.find(&self.runtime, name)
+    }
+
     /// As [`Tensors::view`].
     pub fn view(&self, tensor: Entity) -> Result<TensorView<'_>> {
         let parts = self.tensors.get(tensor).ok();

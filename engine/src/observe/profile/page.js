@@ -18,6 +18,9 @@ const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"], 4);
 const percent = (time) => `${((100 * time) / Math.max(profile.total, 1)).toFixed(1)}%`;
 const rate = (value) => (value > 0 ? value.toFixed(1) : "–");
 
+/** Names in one scope differ at their ends. */
+const ending = (name, length) => (name.length > length ? `…${name.slice(1 - length)}` : name);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -95,11 +98,11 @@ function kernelTable() {
     Object.assign(byId("more"), { hidden: found.length <= limit, textContent: `Show more of ${found.length}` });
     return found.slice(0, limit);
   };
-  const named = (name, { nodes }) => (nodes.length > 1 ? `${name} +${nodes.length - 1}` : name);
+  const named = (name, { nodes }) => ending(name, 46) + (nodes.length > 1 ? ` +${nodes.length - 1}` : "");
   const columns = [
     { heading: "Kernel", isText: true, key: (row) => row.name, show: named },
     OPERATOR,
-    { heading: "Result", isText: true, show: (_, row) => row.shapes.split("-> ")[1] },
+    { heading: "Result", isText: true, show: (_, row) => row.shapes.match(/-> (\[.*?\])/)?.[1] ?? "" },
     { heading: "Launches", key: (row) => +(row.launches / steps).toPrecision(3) },
     ...timeColumns(profile.kernels),
     ...SPEEDS,
@@ -127,7 +130,7 @@ function ticks(from, to, count) {
  * are pixels, with a zoom along that axis. `rows` are the labels at the side, with their heights.
  */
 function chart(id, { boxes, height, rows, axisLabel }) {
-  const [canvas, MARGIN, AXIS] = [byId(id), 72, 24];
+  const [canvas, MARGIN, AXIS] = [byId(id), 104, 24];
   const context = canvas.getContext("2d");
   const end = boxes.reduce((most, box) => Math.max(most, box.right), 1);
   let [from, to, dragStart] = [0, end, null];
@@ -206,7 +209,7 @@ function timeline() {
     const name = kernel?.name ?? profile.stages[stage].name;
     const tip = () => `${name}: ${duration(length)}${kernel ? `\n${describe(kernel)}` : ""}`;
     const stageColour = name === "Launch" ? "#7b838f" : "#4b5563";
-    return { ...place, colour: kernel ? colourOf(kernel.operator) : stageColour, labels: [name], tip };
+    return { ...place, colour: kernel ? colourOf(kernel.operator) : stageColour, labels: [name, ending(name, 36), ending(name, 14)], tip };
   });
   const names = ["Stages", ...lanes, ...(profile.operators.length > lanes.length ? ["Other"] : [])];
   const rows = names.map((name, lane) => [name, LANE * lane + LANE / 2 - 1]);
@@ -225,7 +228,7 @@ function arena() {
     bottom: toY(offset),
     colour: colourOf(operator),
     alpha: isWorkspace ? 0.35 : 1,
-    labels: isWorkspace ? [] : [name, operator],
+    labels: isWorkspace ? [] : [name, ending(name, 24), operator],
     tip: () =>
       `${isWorkspace ? "Workspace of " : ""}${name}\n${operator}, ${size(bytes)} at ${size(offset)}\n` +
       `launches ${first} to ${last}`,

@@ -79,7 +79,8 @@ fn declared(port: &Port) -> Declared {
 
 fn recorded(tasks: &Tasks, resized: &Resized) -> Vec<RecordedTask> {
     let list = |addresses: &[Address]| {
-        addresses.iter().filter(|address| address.bytes > 0).map(Address::to_string).collect()
+        let is_used = |address: &&Address| **address != Address::default();
+        addresses.iter().filter(is_used).map(Address::to_string).collect()
     };
     let blocks = resized.staged.iter().map(|staged| staged.block_dim).chain([resized.block_dim]);
     let describe = |(task, blocks): (&Task, _)| RecordedTask {
