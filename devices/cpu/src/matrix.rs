@@ -1,26 +1,26 @@
-//! A writable rectangle of floats, which threads can share by taking disjoint parts.
+//! A writable rectangle of elements, which threads can share by taking disjoint parts.
 #![expect(unsafe_code, reason = "rectangles interleave in memory, so they cannot be slices")]
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// Rows of floats, a stride apart, borrowed exclusively.
-pub(crate) struct Matrix<'a> {
-    first: *mut f32,
+/// Rows of elements, a stride apart, borrowed exclusively.
+pub(crate) struct Matrix<'a, T = f32> {
+    first: *mut T,
     rows: usize,
     columns: usize,
     stride: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it is an exclusive borrow of floats. Only `shared_part` writes through `&self`, and its
+// SAFETY: it is an exclusive borrow of elements. Only `shared_part` writes through `&self`, and its
 // callers promise not to race.
-unsafe impl Sync for Matrix<'_> {}
+unsafe impl<T: Send> Sync for Matrix<'_, T> {}
 
-impl<'a> Matrix<'a> {
-    /// The first `rows` rows of `columns` floats in `data`.
+impl<'a, T> Matrix<'a, T> {
+    /// The first `rows` rows of `columns` elements in `data`.
     #[inline]
-    pub(crate) fn new(data: &'a mut [f32], rows: usize, columns: usize) -> Self {
+    pub(crate) fn new(data: &'a mut [T], rows: usize, columns: usize) -> Self {
         assert!(rows.checked_mul(columns).is_some_and(|count| count <= data.len()));
         Self { first: data.as_mut_ptr(), rows, columns, stride: columns, borrow: PhantomData }
     }
@@ -41,19 +41,19 @@ impl<'a> Matrix<'a> {
     }
 
     #[inline]
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut f32 {
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut T {
         self.first
     }
 
     #[inline]
-    pub(crate) fn row(&mut self, row: usize) -> &mut [f32] {
+    pub(crate) fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
         // SAFETY: the row is inside the rectangle, which `self` borrows exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.columns) }
     }
 
     #[inline]
-    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Matrix<'_> {
+    pub(crate) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Matrix<'_, T> {
         // SAFETY: `self` stays borrowed exclusively for as long as the part lives.
         unsafe { self.shared_part(rows, columns) }
     }
@@ -65,7 +65,7 @@ impl<'a> Matrix<'a> {
         &self,
         rows: Range<usize>,
         columns: Range<usize>,
-    ) -> Matrix<'_> {
+    ) -> Matrix<'_, T> {
         assert!(rows.end <= self.rows && columns.end <= self.columns);
         let first = self.first.wrapping_add(rows.start * self.stride + columns.start);
         Matrix {

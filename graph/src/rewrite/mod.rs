@@ -10,21 +10,26 @@ mod chains;
 mod conv;
 mod editor;
 mod norms;
+mod quantized;
 mod ranks;
 mod simplify;
 mod weights;
 
 pub use chains::{fuse_chains, fuse_tails};
 pub use editor::Editor;
+pub use quantized::fuse_quantized_chains;
 pub use simplify::simplify;
 use stepwell_components::Result;
+use stepwell_components::op::Op;
 pub use weights::Use;
 
+use crate::ops::Dequantize;
 use crate::{Graph, Target};
 
 /// Runs the rewrites that suit every device. Constants are folded with the kernels of `host`.
 pub fn optimize(graph: &mut Graph, host: Target<'_>) -> Result {
-    simplify(graph, host)?;
+    simplify::simplify_except(graph, host, Op::is::<Dequantize>)?;
+    quantized::rewrite(graph, host)?;
     let ranks = ranks::infer(graph);
     graph.rewrite(|editor, node| attention::fuse(editor, node, &ranks))?;
     graph.rewrite(|editor, node| match norms::fuse(editor, node)? {

@@ -7,12 +7,12 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use stepwell_components::kernel::Resizer;
-use stepwell_components::op::{Shapes, TensorInfo};
+use stepwell_components::op::{Op, Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, Tensor, byte_size, catch_panic, ensure, evaluate};
 
 use super::Editor;
 use super::weights::swaps_axes;
-use crate::ops::{Binary, Cast, Concat, Identity, Merge, Unary};
+use crate::ops::{Binary, Cast, Concat, Dequantize, Identity, Merge, Unary};
 use crate::{Graph, Node, Scope, Target, ValueId};
 
 /// Folding may make a constant this many bytes larger than its inputs. A larger result, such as
@@ -31,6 +31,15 @@ type Signature = (TypeId, Scope, SmallVec<[ValueId; 3]>);
 /// Folds constants with the kernels of `host`, resolves branches on constants, drops identities,
 /// merges repeated nodes and removes dead code.
 pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
+    simplify_except(graph, host, |_| false)
+}
+
+/// The same, without folding the operators that pass `is_kept`.
+pub(super) fn simplify_except(
+    graph: &mut Graph,
+    host: Target<'_>,
+    is_kept: fn(&Op) -> bool,
+) -> Result {
     // Weights packed only to fold a product are not worth keeping with the model.
     let host = Target { weights: &Arc::default(), ..host };
     let resizer = Resizer { copy: host.copy()?, threads: 1 };
@@ -57,7 +66,8 @@ pub fn simplify(graph: &mut Graph, host: Target<'_>) -> Result {
         }
         // A node that fails to fold may be on a branch that is never taken. If it is reached,
         // it fails then, with its name.
-        let foldable = node.inputs.iter().all(|&input| editor.graph().constant(input).is_some());
+        let foldable = !is_kept(&node.op)
+            && node.inputs.iter().all(|&input| editor.graph().constant(input).is_some());
         if foldable && let Ok(results) = catch_panic(|| fold(editor.graph(), &node, host, &resizer))
         {
             node.outputs
@@ -147,6 +157,8 @@ fn fold(
     node.op.infer(&inputs, &mut shapes)?;
 
     let limit = values.iter().flatten().map(|value| value.byte_size()).sum::<usize>() + FOLD_GROWTH;
+    // Weights that no product reads as codes would be widened, and packed, on every step.
+    let limit = if node.op.is::<Dequantize>() { usize::MAX } else { limit };
     let mut outputs = Vec::new();
     for (&output, shape) in node.outputs.iter().zip(&shapes) {
         let dtype = graph.value(output).dtype;
