@@ -22,6 +22,11 @@ pub trait Kernel: Send + Sync + 'static {
     /// The choice may depend only on the kernel and on what `resize` shows, since it is cached,
     /// and may be made on another thread. The order of summation must not depend on the threads.
     fn resize(&self, resize: &mut Resize<'_>) -> Result;
+
+    /// The constant input that the kernel keeps in a form of its own, and needs only the shape of.
+    fn kept_input(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl<F: Fn(&mut Resize<'_>) -> Result + Send + Sync + 'static> Kernel for F {
@@ -43,6 +48,29 @@ impl KernelMod {
     /// Wraps a closure. Unlike [`new`](Self::new), this infers the closure's argument type.
     pub fn from_fn(resize: impl Fn(&mut Resize<'_>) -> Result + Send + Sync + 'static) -> Self {
         Self::new(resize)
+    }
+
+    /// The same kernel, with `input` as its [kept input](Kernel::kept_input).
+    pub fn keeping(self, input: Option<usize>) -> Self {
+        struct Keeping(KernelMod, usize);
+        impl Kernel for Keeping {
+            fn resize(&self, resize: &mut Resize<'_>) -> Result {
+                self.0.0.resize(resize)
+            }
+
+            fn kept_input(&self) -> Option<usize> {
+                Some(self.1)
+            }
+        }
+        match input {
+            Some(input) => Self::new(Keeping(self, input)),
+            None => self,
+        }
+    }
+
+    /// See [`Kernel::kept_input`].
+    pub fn kept_input(&self) -> Option<usize> {
+        self.0.kept_input()
     }
 }
 

@@ -45,8 +45,8 @@ pub enum Home {
     Plan,
     /// In a slot, because it outlives a segment or belongs to the caller.
     Slot(Slot),
-    /// In a slot that shows this constant.
-    Constant(Slot, Arc<Tensor>),
+    /// In this constant, which a slot shows if anything reads it from memory.
+    Constant(Option<Slot>, Arc<Tensor>),
 }
 
 /// A tensor entity to spawn.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use bevy_ecs::prelude::{Component, Entity, In, InMut, World};
 use stepwell_components::entities::SourceNode;
-use stepwell_components::{Error, Result, error};
+use stepwell_components::{Error, Result, catch_panic, error};
 use stepwell_cpu::InstructionSet;
 use stepwell_formats::onnx::OnnxReader;
 use stepwell_graph::{Backend, Graph};
@@ -171,7 +171,9 @@ impl Engine {
     }
 
     /// Makes a model of a graph.
-    pub fn model(&self, graph: Graph) -> Model {
+    pub fn model(&self, mut graph: Graph) -> Model {
+        // Whatever cannot be stowed stays as it is, and compiling reports what is wrong with it.
+        let _ = catch_panic(|| self.find_backend(stepwell_cpu::NAME)?.stow(&mut graph));
         Model::new(self.clone(), graph)
     }
 

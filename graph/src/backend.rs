@@ -35,6 +35,7 @@ type Rewrite = Arc<dyn Fn(&mut Graph) -> Result + Send + Sync>;
 pub struct Backend {
     kernels: AHashMap<TypeId, Factory>,
     rewrites: Vec<Rewrite>,
+    stow: Option<Rewrite>,
 }
 
 impl Backend {
@@ -61,7 +62,23 @@ impl Backend {
 
     /// Runs the backend's rewrites.
     pub fn rewrite(&self, graph: &mut Graph) -> Result {
+        // Folding may have made new constants.
+        self.stow(graph)?;
         self.rewrites.iter().try_for_each(|rewrite| rewrite(graph))
+    }
+
+    /// Sets how [constants are stowed](Graph::stow_constants) in the form that the kernels read.
+    pub fn set_stow(
+        &mut self,
+        stow: impl Fn(&mut Graph) -> Result + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.stow = Some(Arc::new(stow));
+        self
+    }
+
+    /// Stows the constants of `graph`. The engine asks the CPU to as soon as it has a model.
+    pub fn stow(&self, graph: &mut Graph) -> Result {
+        self.stow.as_ref().map_or(Ok(()), |stow| stow(graph))
     }
 
     /// Makes the kernel for `op`.

@@ -117,6 +117,21 @@ impl Graph {
         }
     }
 
+    /// Calls `change` while the weights that no step updates are constants, which it may replace.
+    pub(crate) fn with_fixed_weights<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
+        let (updated, nothing) = (self.updates().len(), Arc::new(Tensor::scalar(false)));
+        for weight in &mut self.weights[updated..] {
+            let initial = std::mem::replace(&mut weight.initial, Arc::clone(&nothing));
+            self.values[weight.value.index()].constant = Some(initial);
+        }
+        let outcome = change(self);
+        for weight in &mut self.weights[updated..] {
+            let constant = self.values[weight.value.index()].constant.take();
+            weight.initial = constant.expect("a constant can only be replaced");
+        }
+        outcome
+    }
+
     /// Puts a builder's weights behind the listed inputs and outputs.
     pub(crate) fn append_weights(&mut self, mut weights: Vec<Weight>) {
         weights.sort_by_key(|weight| !weight.is_updated());

@@ -41,7 +41,7 @@ pub(crate) fn world(program: &Arc<Program>, settings: &Settings) -> Result<World
     let runtimes = settings.devices.iter().map(|(_, runtime)| Arc::clone(runtime)).collect();
     let mut memory = Memory::on_devices(slots, runtimes, settings.memory_limit);
     for tensor in &program.tensors {
-        if let Home::Constant(slot, constant) = &tensor.home {
+        if let Home::Constant(Some(slot), constant) = &tensor.home {
             memory.share(*slot, Arc::clone(constant));
         }
     }
@@ -93,7 +93,7 @@ fn spawn_tensors(world: &mut World, program: &Program, settings: &Settings) -> V
                 shape.set(Some(constant.shape()));
                 (value, address) = (
                     Value(Some(Arc::clone(constant))),
-                    Address::start_of(*slot, constant.bytes().len()),
+                    slot.map_or(address, |slot| Address::start_of(slot, constant.byte_size())),
                 );
             }
             Home::Slot(slot) => address.slot = *slot,
@@ -141,8 +141,8 @@ struct Spawned<'a> {
 impl Spawned<'_> {
     fn slotted(&self, tensor: TensorId) -> Slotted {
         let slot = match self.program.tensors[tensor].home {
-            Home::Slot(slot) | Home::Constant(slot, _) => slot,
-            Home::Arena | Home::Plan => Slot::ARENA,
+            Home::Slot(slot) | Home::Constant(Some(slot), _) => slot,
+            Home::Arena | Home::Plan | Home::Constant(None, _) => Slot::ARENA,
         };
         Slotted { entity: self.tensors[tensor], slot, dtype: self.program.tensors[tensor].dtype }
     }

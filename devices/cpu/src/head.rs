@@ -1,5 +1,7 @@
 //! Heavy `f32` kernels that can apply a chain to each part of their result while it is in cache.
 
+mod finish;
+
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -8,9 +10,11 @@ use stepwell_components::op::Shapes;
 use stepwell_components::task::Io;
 use stepwell_components::{DType, Dims, Layout, Result, elements, ensure};
 use stepwell_graph::KernelRequest;
-use stepwell_graph::ops::Fused;
 use stepwell_graph::ops::rules::broadcast_strides;
+use stepwell_graph::ops::{Chain, Fused};
 
+pub(crate) use self::finish::Finish;
+use self::finish::Opening;
 use crate::InstructionSet;
 use crate::elementwise::chain::{PerInput, Walk, align_operand};
 use crate::elementwise::program::{Operand, Program};
@@ -42,18 +46,55 @@ pub(crate) struct Plan {
 pub(crate) trait Head: Send + Sync + 'static {
     /// Plans a result of `shape`, which is not empty, from the first inputs of `resize`.
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan>;
+
+    /// The constant input that it keeps packed, and never reads at launch.
+    fn kept_input(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// The chain that follows a head, with its other inputs.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Tail<'a> {
     program: Option<&'a Program>,
     operands: &'a [Operand<'a>],
+    /// The same in two parts, if it has an opening.
+    parts: Option<(Finish<'a>, Option<&'a Program>)>,
 }
 
-impl Tail<'_> {
+/// A tail's chain, whole and in two parts.
+struct Programs {
+    whole: Program,
+    opening: Opening,
+    rest: Option<Program>,
+}
+
+impl Programs {
+    fn new(isa: InstructionSet, chain: &Chain) -> Self {
+        let (opening, rest) = Opening::split(chain);
+        let rest = (!rest.0.is_empty()).then(|| Program::new(isa, &rest));
+        Self { whole: Program::new(isa, chain), opening, rest }
+    }
+
+    fn bind<'a>(&'a self, operands: &'a [Operand<'a>]) -> Tail<'a> {
+        let parts = self.opening.bind(operands).map(|finish| (finish, self.rest.as_ref()));
+        Tail { program: Some(&self.whole), operands, parts }
+    }
+}
+
+impl<'a> Tail<'a> {
     /// The floats that a convolution computes before the tail takes them.
     pub(crate) const BATCH_FLOATS: usize = 4096;
+
+    /// What a kernel may do to its sums before it stores them, and the tail that then remains.
+    #[inline]
+    pub(crate) fn split(&self) -> (Finish<'a>, Self) {
+        match self.parts {
+            Some((finish, program)) => (finish, Self { program, parts: None, ..*self }),
+            None => (Finish::default(), *self),
+        }
+    }
+
     /// Finishes the part of the result that starts at `row` and `column`.
     #[inline]
     pub(crate) fn apply(&self, row: usize, column: usize, part: &mut Matrix<'_>) {
@@ -77,6 +118,7 @@ pub(crate) fn require_f32(request: &KernelRequest<'_>) -> Result {
 
 /// The kernel of a head alone.
 pub(crate) fn kernel(head: Box<dyn Head>) -> KernelMod {
+    let kept = head.kept_input();
     KernelMod::from_fn(move |resize| {
         let shape = resize.output(0).shape;
         if shape.contains(&0) {
@@ -85,12 +127,14 @@ pub(crate) fn kernel(head: Box<dyn Head>) -> KernelMod {
         let plan = head.plan(resize, shape)?;
         launch_joined(resize, plan, None)
     })
+    .keeping(kept)
 }
 
 /// The kernel of a head and its tail.
 pub(crate) fn fused_kernel(isa: InstructionSet, head: Box<dyn Head>, fused: &Fused) -> KernelMod {
     let (op, first, program) =
-        (fused.head.clone(), fused.head_inputs, Arc::new(Program::new(isa, &fused.tail)));
+        (fused.head.clone(), fused.head_inputs, Arc::new(Programs::new(isa, &fused.tail)));
+    let kept = head.kept_input();
     KernelMod::from_fn(move |resize| {
         let (shape, mut own) = (resize.output(0).shape, Shapes::new());
         if shape.contains(&0) {
@@ -105,6 +149,7 @@ pub(crate) fn fused_kernel(isa: InstructionSet, head: Box<dyn Head>, fused: &Fus
             None => launch_apart(resize, plan, &own[0], Arc::clone(&program), first),
         }
     })
+    .keeping(kept)
 }
 
 /// For each input of a tail, the distance between two rows, and whether a row is one value.
@@ -125,7 +170,7 @@ fn as_matrices(resize: &mut Resize<'_>, first: usize, plan: &Plan) -> Option<Tai
 fn launch_joined(
     resize: &mut Resize<'_>,
     plan: Plan,
-    tail: Option<(Arc<Program>, usize, TailStrides)>,
+    tail: Option<(Arc<Programs>, usize, TailStrides)>,
 ) -> Result {
     resize.set_layout(0, Layout::packed(resize.output(0).shape, &plan.order));
     resize.workspace::<f32>(plan.workspace)?;
@@ -141,7 +186,7 @@ fn launch_joined(
             operands.extend((*first..).zip(strides).map(operand));
         }
         let tail =
-            Tail { program: tail.as_ref().map(|(program, ..)| &**program), operands: &operands };
+            tail.as_ref().map_or_else(Tail::default, |(programs, ..)| programs.bind(&operands));
         (plan.run)(Launch { io, output, workspace, tail: &tail });
         Ok(())
     })
@@ -153,7 +198,7 @@ fn launch_apart(
     resize: &mut Resize<'_>,
     plan: Plan,
     own: &[usize],
-    program: Arc<Program>,
+    program: Arc<Programs>,
     first: usize,
 ) -> Result {
     let (shape, count) = (resize.output(0).shape, resize.inputs().len());
@@ -161,7 +206,7 @@ fn launch_apart(
     let order = (0..added).chain(plan.order.iter().map(|axis| axis + added)).collect();
     let strides =
         broadcast_strides(own, &Layout::packed(own, &plan.order).strides(own), shape.len());
-    let walk = Walk::new(resize, &program, Some((order, strides)), first);
+    let walk = Walk::new(resize, &program.whole, Some((order, strides)), first);
     let (length, rest) = (elements(own), elements(own).next_multiple_of(MAX_LANES));
     resize.workspace::<f32>(rest + plan.workspace)?;
     resize.launch(move |io| {
@@ -169,7 +214,7 @@ fn launch_apart(
         (plan.run)(Launch { io, output: &mut result[..length], workspace, tail: &Tail::default() });
         let inputs =
             [&result[..length]].into_iter().chain((first..count).map(|index| io.input(index)));
-        walk.run(&program, io.stream(), &inputs.map(Some).collect::<PerInput<_>>(), output);
+        walk.run(&program.whole, io.stream(), &inputs.map(Some).collect::<PerInput<_>>(), output);
         Ok(())
     })
 }

@@ -141,8 +141,7 @@ impl Emitter<'_> {
     fn tensor(&mut self, value: ValueId) -> TensorId {
         self.ids[value.index()].unwrap_or_else(|| {
             let constant = self.graph.constant(value).expect("values are defined before their use");
-            let slot = self.new_slot();
-            self.define(value, Home::Constant(slot, Arc::clone(constant)), None)
+            self.define(value, Home::Constant(None, Arc::clone(constant)), None)
         })
     }
 
@@ -184,6 +183,9 @@ impl Emitter<'_> {
     /// The tensor that holds `value` in a slot until `reader` has run.
     fn in_slot(&mut self, value: ValueId, reader: usize) -> Result<TensorId> {
         let mut source = self.tensor(value);
+        if let Home::Constant(None, constant) = self.tensors[source].home.clone() {
+            self.tensors[source].home = Home::Constant(Some(self.new_slot()), constant);
+        }
         let (Home::Arena | Home::Plan, Some(actor)) =
             (&self.tensors[source].home, self.tensors[source].actor)
         else {
@@ -235,8 +237,9 @@ impl Emitter<'_> {
 
     fn kernel_node(&mut self, node: &Node, placed: &Placed, actor: usize) -> Result {
         let (mut inputs, rate) = (SmallVec::new(), placed.rate);
-        for (value, reads) in node.reads() {
+        for (input, (value, reads)) in node.reads().enumerate() {
             let reads = match (reads, rate) {
+                _ if placed.kernel.kept_input() == Some(input) => Reads::Shape,
                 (Reads::Data, Rate::ShapeOnly) => Reads::Shape,
                 (Reads::Data, Rate::PerShape) => Reads::Value,
                 _ => reads,

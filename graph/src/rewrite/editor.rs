@@ -5,7 +5,7 @@ use std::sync::Arc;
 use stepwell_components::entities::Origin;
 use stepwell_components::op::{Op, Operator, Reads};
 use stepwell_components::tap::Tap;
-use stepwell_components::{DType, Result, Tensor};
+use stepwell_components::{DType, Result, Tensor, elements};
 
 use crate::ops::{Binary, LoopEntrance};
 use crate::{Graph, GraphBuilder, Node, Scope, ValueId};
@@ -121,8 +121,8 @@ impl Editor {
 
     /// The element of an `f32` constant that has one, and at most `rank` axes.
     pub fn scalar(&self, value: ValueId, rank: usize) -> Option<f32> {
-        let constant =
-            self.graph().constant(value).filter(|tensor| tensor.shape().len() <= rank)?;
+        let is_scalar = |shape: &[usize]| shape.len() <= rank && elements(shape) == 1;
+        let constant = self.graph().constant(value).filter(|tensor| is_scalar(tensor.shape()))?;
         match constant.as_slice() {
             Ok(&[element]) => Some(element),
             _ => None,

@@ -31,6 +31,13 @@ impl Graph {
     /// The old one is dropped at once, so that few weights are ever in memory twice.
     pub fn stow_constants(
         &mut self,
+        stow: impl FnMut(&Tensor, &[Use<'_>]) -> Result<Option<Tensor>>,
+    ) -> Result {
+        self.with_fixed_weights(|graph| graph.stow_each(stow))
+    }
+
+    fn stow_each(
+        &mut self,
         mut stow: impl FnMut(&Tensor, &[Use<'_>]) -> Result<Option<Tensor>>,
     ) -> Result {
         let is_large = |tensor: &Arc<Tensor>| {

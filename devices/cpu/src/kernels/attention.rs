@@ -11,7 +11,6 @@ use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::Attention;
 use stepwell_graph::ops::rules::broadcast_strides;
 
-use super::lanes::softmax;
 use super::matmul::with_contiguous_rows;
 use crate::InstructionSet;
 use crate::head::{Tail, require_f32};
@@ -19,7 +18,8 @@ use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
 use crate::product::{Axis, Packing, Product, Start, unpacked};
 use crate::simd::{
-    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, read, splat, write,
+    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, keep_first, math, read, splat,
+    write,
 };
 
 /// The queries whose scores are held at once.
@@ -203,36 +203,53 @@ impl Packed {
                 Matrix::new(scores, rows, sizes.keys),
                 plain,
             );
-            let lanes = scores.chunks_exact_mut(sizes.keys);
-            dispatch!(isa, simd => {
-                for (row, lane) in (top..top + rows).zip(lanes) {
-                    weigh(simd, sizes, head, row, lane);
-                }
+            let mut scales = [0.0; BAND];
+            let lanes = scores.chunks_exact_mut(sizes.keys).zip(&mut scales[..rows]);
+            dispatch!(isa, simd => for (row, (lane, scale)) in (top..).zip(lanes) {
+                *scale = weigh(simd, sizes, head, row, lane);
             });
-            let part = result.part(top..top + rows, 0..result.columns());
-            self.mix.run(&SerialStream, (scores, value, Start::Zero), part, plain);
+            let mut part = result.part(top..top + rows, 0..result.columns());
+            let whole = part.part(0..rows, 0..part.columns());
+            self.mix.run(&SerialStream, (scores, value, Start::Zero), whole, plain);
+            dispatch!(isa, simd => for (row, &scale) in scales[..rows].iter().enumerate() {
+                multiply(simd, part.row(row), scale);
+            });
         }
     }
 }
 
-/// Turns the scores of query number `row` into weights.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &mut [f32]) {
-    let [down, across] = sizes.mask_strides;
+fn multiply<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
+    for_each_vector!(S, row.len(), |at, count| {
+        write(simd, read(simd, row, at, count) * factor, row, at, count);
+    });
+}
+
+/// Turns the scores of query number `row` into weights, but for a factor, which it returns.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &mut [f32]) -> f32 {
+    let ([down, across], scale) = (sizes.mask_strides, sizes.op.scale);
     let mask = head.mask.map_or(&[0.0][..], |mask| &mask[row * down..]);
+    // A NaN may be missed here, but then spoils the sum.
+    let mut peak = splat(simd, f32::NEG_INFINITY);
     for_each_vector!(S, scores.len(), |at, count| {
         let added = if across == 0 { splat(simd, mask[0]) } else { read(simd, mask, at, count) };
-        write(
-            simd,
-            read(simd, scores, at, count).mul_add(sizes.op.scale, added),
-            scores,
-            at,
-            count,
-        );
+        let score = read(simd, scores, at, count).mul_add(scale, added);
+        peak = peak.max(keep_first(simd, score, count, f32::NEG_INFINITY));
+        write(simd, score, scores, at, count);
     });
-    if !softmax(simd, None, scores) && sizes.op.zero_nan {
+    let (peak, mut sum) = (peak.reduce_max(), splat(simd, 0.0));
+    for_each_vector!(S, scores.len(), |at, count| {
+        let weight = math::exp_of_negative(simd, read(simd, scores, at, count) - peak);
+        sum += keep_first(simd, weight, count, 0.0);
+        write(simd, weight, scores, at, count);
+    });
+    let factor = sum.reduce_sum().recip();
+    if factor.is_nan() && sizes.op.zero_nan {
         scores.fill(0.0);
+        return 1.0;
     }
+    factor
 }
 
 fn attend_in_place(
@@ -243,11 +260,13 @@ fn attend_in_place(
     result: &mut Matrix<'_>,
 ) {
     dispatch!(isa, simd => for row in 0..sizes.queries {
+        let mut scale = 1.0;
         if !scores.is_empty() {
             let query = &head.query[row * sizes.query_stride..][..sizes.depth];
             unpacked::by_columns(simd, query, (head.key, sizes.key_stride), scores);
-            weigh(simd, sizes, head, row, scores);
+            scale = weigh(simd, sizes, head, row, scores);
         }
         unpacked::by_rows(simd, scores, (head.value, sizes.value_stride), result.row(row));
+        multiply(simd, result.row(row), scale);
     });
 }

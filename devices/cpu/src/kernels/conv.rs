@@ -15,12 +15,13 @@ use crate::copy::{BoxCopy, Side};
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::Matrix;
 use crate::nest::{Nest, channels_last, in_order};
-use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Weights};
+use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Stowed, Weights};
 
 struct ConvHead {
     isa: InstructionSet,
     op: Conv,
     filters: Filters,
+    is_stowed: bool,
     has_bias: bool,
 }
 
@@ -38,6 +39,7 @@ pub(super) fn head(
 ) -> Result<Box<dyn Head>> {
     let constant = request.constants[1]
         .and_then(|tensor| Some((tensor, as_matrices(isa, op, tensor.shape())?)));
+    let is_stowed = constant.is_some_and(|(tensor, _)| Stowed::of(tensor).is_some());
     let filters = match constant {
         Some((tensor, (packing, rows))) => {
             Filters::Packed(Packed::shared(isa, request, (tensor, packing), rows)?)
@@ -46,7 +48,13 @@ pub(super) fn head(
             (shape.len() > 2).then(|| packing(isa, op, shape))
         })?),
     };
-    Ok(Box::new(ConvHead { isa, op: op.clone(), filters, has_bias: request.dtypes.len() > 2 }))
+    Ok(Box::new(ConvHead {
+        isa,
+        op: op.clone(),
+        filters,
+        is_stowed,
+        has_bias: request.dtypes.len() > 2,
+    }))
 }
 
 /// Where `weights` of this shape have the matrices that a product takes, and how its rows lie.
@@ -78,6 +86,10 @@ fn packing(isa: InstructionSet, op: &Conv, weights: &[usize]) -> Packing {
 }
 
 impl Head for ConvHead {
+    fn kept_input(&self) -> Option<usize> {
+        self.is_stowed.then_some(1)
+    }
+
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let (input, filter) = (resize.input(0), resize.input(1).shape);
         let windows = self.op.resolve(input.shape, filter)?;

@@ -14,20 +14,22 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, unpacked};
+use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Stowed, unpacked};
 use crate::simd::{Simd, dispatch};
 
 struct MatMulHead {
     isa: InstructionSet,
     /// The right operand, if it is one constant matrix.
     weights: Option<Arc<Packed>>,
+    is_stowed: bool,
 }
 
 pub(super) fn head(isa: InstructionSet, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
     let constant =
         request.constants[1].and_then(|tensor| Some((&**tensor, packing(isa, tensor.shape())?)));
+    let is_stowed = constant.is_some_and(|(tensor, _)| Stowed::of(tensor).is_some());
     let weights = constant.map(|constant| Packed::shared(isa, request, constant, Rows::Contiguous));
-    Ok(Box::new(MatMulHead { isa, weights: weights.transpose()? }))
+    Ok(Box::new(MatMulHead { isa, weights: weights.transpose()?, is_stowed }))
 }
 
 /// Where a dense right operand of `shape` has its matrix, if it is only one.
@@ -78,6 +80,10 @@ pub(super) fn with_contiguous_rows<'a>(resize: &mut Resize<'a>, index: usize) ->
 }
 
 impl Head for MatMulHead {
+    fn kept_input(&self) -> Option<usize> {
+        self.is_stowed.then_some(1)
+    }
+
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let (left, right) = (with_contiguous_rows(resize, 0), resize.accept(1));
         let row_axes = usize::from(right.shape.len() > 1);

@@ -22,10 +22,11 @@ use stepwell_components::kernel::Resize;
 
 pub(crate) use self::packed::{BLOCK, Packed, PackedProduct, Rows};
 pub(crate) use self::packing::{Axis, Packing, Weights};
+pub(crate) use self::stowed::Stowed;
 pub(crate) use self::tile::Start;
 use self::tile::{Strip, TILE_ROWS};
 use crate::InstructionSet;
-use crate::head::Tail;
+use crate::head::{Finish, Tail};
 use crate::matrix::{Matrix, share};
 use crate::nest::Nest;
 use crate::simd::{Simd, dispatch};
@@ -165,7 +166,8 @@ impl Product {
         let right = &right[packing.floats(packing.depth.length, first)..];
         let (panel, is_paired) =
             (&right[..packing.floats(packing.depth.length, width)], packing.is_paired);
-        let strips = starts.len().div_ceil(STRIP_ROWS);
+        let (strips, (finish, tail), plain) =
+            (starts.len().div_ceil(STRIP_ROWS), tail.split(), Finish::default());
         for (pass, runs) in self.passes.iter().enumerate() {
             let (begin, end) = runs
                 .first()
@@ -175,6 +177,8 @@ impl Product {
                 if fetch_next { &right[packing.floats(end, width)..] } else { &right[..0] };
             let upcoming = &upcoming[..upcoming.len().min(packing.floats(end - begin, width))];
             let start = if pass == 0 { start } else { Start::Existing };
+            let is_last = pass + 1 == self.passes.len();
+            let finish = if is_last { &finish } else { &plain };
             for index in 0..strips {
                 let rows = whole_tiles::<TILE_ROWS>(starts.len(), strips, index);
                 let upcoming = &upcoming[share(upcoming.len(), strips, index)];
@@ -185,11 +189,12 @@ impl Product {
                     panel,
                     is_paired,
                     start,
+                    finish: (finish, (top + rows.start, column)),
                     upcoming,
                 };
                 let mut part = result.part(rows.clone(), 0..result.columns());
                 multiply(self.isa, strip, &mut part);
-                if pass + 1 == self.passes.len() {
+                if is_last {
                     tail.apply(top + rows.start, column, &mut part);
                 }
             }
@@ -224,14 +229,15 @@ fn share_parts(
 }
 
 /// Fills `starts` with the offsets of these `rows`, which are elements of `nest`.
-fn find_starts(nest: &Nest, rows: Range<usize>, starts: &mut [usize]) {
-    let mut starts = starts.iter_mut();
+fn find_starts(nest: &Nest, rows: Range<usize>, mut starts: &mut [usize]) {
+    let step = nest.column_stride(0);
     nest.for_each_patch(rows, |first, lines, count| {
         let corner = nest.offset(0, first);
-        for line in (0..lines).map(|line| corner + line * nest.row_stride(0)) {
-            (0..count)
-                .zip(&mut starts)
-                .for_each(|(index, start)| *start = line + index * nest.column_stride(0));
+        for line in 0..lines {
+            let mut next = corner + line * nest.row_stride(0);
+            for start in starts.split_off_mut(..count).expect("there is room for each row") {
+                (*start, next) = (next, next + step);
+            }
         }
     });
 }

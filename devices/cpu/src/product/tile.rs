@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use super::Run;
+use crate::head::Finish;
 use crate::matrix::Matrix;
-use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefetch, splat, store};
+use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefetch, splat};
 
 /// The most rows in a tile. With a panel's vectors, their sums fill the registers.
 pub(super) const TILE_ROWS: usize = 6;
@@ -39,6 +40,8 @@ pub(super) struct Strip<'a> {
     /// Whether each float of the panel holds two depths. Runs then start and end at even ones.
     pub is_paired: bool,
     pub start: Start<'a>,
+    /// With the row and the column of the whole result that the strip starts at.
+    pub finish: (&'a Finish<'a>, (usize, usize)),
     /// Memory that will be read next, to fetch while this computes.
     pub upcoming: &'a [f32],
 }
@@ -65,6 +68,7 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
     assert!(strip.rows.len() == result.rows() && (1..=panel_vectors(simd)).contains(&vectors));
     assert!(!matches!(strip.start, Start::Bias(bias) if bias.len() < columns));
 
+    let finish = &strip.finish.0.over(strip.finish.1, result);
     let tiles = strip.rows.len().div_ceil(TILE_ROWS);
     // Each step of each tile fetches its share of what comes next.
     let pace = strip.upcoming.len().div_ceil((tiles * depth).max(1));
@@ -73,14 +77,13 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
     let mut top = 0;
     for index in 0..tiles {
         let height = each + usize::from(index < extra);
-        let (rows, result) =
-            (&strip.rows[top..][..height], &mut result.part(top..top + height, 0..columns));
+        let rows = &strip.rows[top..][..height];
         macro_rules! by_height {
             ($vectors:literal: $($height:literal)+) => {
                 match height {
                     // SAFETY: the asserts above cover every row, run and column of the strip.
                     $($height => unsafe {
-                        tile::<S, $height, $vectors, DEPTHS>(simd, strip, rows, result, &mut ahead)
+                        tile::<S, $height, $vectors, DEPTHS>(simd, (strip, finish), rows, (result, top), &mut ahead)
                     },)+
                     _ => unreachable!(),
                 }
@@ -97,18 +100,20 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
 }
 
 /// # Safety
-/// `result` has `ROWS` rows, whose columns take exactly `VECTORS` vectors. Every run lies within
+/// `finish` is over `result`, which has `ROWS` rows from `top` on, whose columns take exactly `VECTORS` vectors. Every run lies within
 /// the panel, and within `strip.left` from each of `rows`. A bias has a value for each column.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: usize>(
     simd: S,
-    strip: &Strip<'_>,
+    (strip, finish): (&Strip<'_>, &Finish<'_>),
     rows: &[usize],
-    result: &mut Matrix<'_>,
+    (result, top): (&mut Matrix<'_>, usize),
     (upcoming, pace): &mut (*const f32, usize),
 ) {
-    let (lanes, stride, first) = (Floats::<S>::LEN, result.stride(), result.as_mut_ptr());
+    let (lanes, stride) = (Floats::<S>::LEN, result.stride());
+    let first = result.as_mut_ptr().wrapping_add(top * stride);
+    finish.fetch::<S, ROWS, VECTORS>((top, 0));
     let last_count = result.columns() - (VECTORS - 1) * lanes;
     let count = |vector: usize| if vector + 1 == VECTORS { last_count } else { lanes };
     let (mut ahead, pace) = (*upcoming, *pace);
@@ -161,16 +166,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: u
                 (right, ahead) = (right.add(VECTORS * lanes), ahead.wrapping_add(pace));
             }
         }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                store(
-                    simd,
-                    sums[row][vector],
-                    first.add(row * stride + vector * lanes),
-                    count(vector),
-                );
-            }
-        }
+        finish.store(simd, sums, (result, (top, 0)), (ROWS, std::array::from_fn(count)));
     }
     *upcoming = ahead;
 }

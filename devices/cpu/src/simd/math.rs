@@ -54,6 +54,12 @@ pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     x.simd_lt(-86.6).select(splat(simd, 0.0), result)
 }
 
+/// `e^x` for `x` up to 0, to an absolute error of 2e-7. Results under 3e-38 are 0.
+#[inline(always)]
+pub(crate) fn exp_of_negative<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    x.simd_lt(-86.6).select(splat(simd, 0.0), exp2_in_range(simd, x * LOG2_E))
+}
+
 #[inline(always)]
 pub(crate) fn relu<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     x.simd_lt(0.0).select(splat(simd, 0.0), x)

@@ -66,12 +66,12 @@ impl Filter<'_> {
             [across, along] => (across, along),
             _ => return Ok(None),
         };
+        if squares::suits([resize.input(0).shape[1], shape[1]], [across, along]) {
+            return squares::plan(self, resize, shape, [across, along]).map(Some);
+        }
         match along.taps {
             _ if along.stride != 1 || resize.input(0).shape[1].min(shape[1]) < LEAST_CHANNELS => {
                 Ok(None)
-            }
-            3 if squares::suits(across, along) => {
-                squares::plan(self, resize, shape, [across, along]).map(Some)
             }
             3 => self.plan_tiles::<6, 4>(resize, shape, across, along),
             5 => self.plan_tiles::<8, 4>(resize, shape, across, along),

@@ -15,7 +15,7 @@ use super::Filter;
 use super::bands::Operands;
 use super::transforms::{combine, filter_map, input_map, output_map};
 use crate::InstructionSet;
-use crate::head::{Launch, Plan, Tail};
+use crate::head::{Finish, Launch, Plan, Tail};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, channels_last};
 use crate::product::{PackedProduct, Rows, Run, Start};
@@ -30,14 +30,18 @@ const POINTS: usize = N * N;
 /// With fewer tiles in an image, reading four times the weights costs what the products save.
 const LEAST_TILES: usize = 16;
 
+/// With fewer channels in or out, the maps cost what the products save.
+const LEAST_CHANNELS: usize = 12;
+
 /// The most tiles in a band.
 const BAND_TILES: usize = 32;
 
 /// Whether the method applies to these windows, and beats that along one axis.
-pub(super) fn suits(across: AxisWindow, along: AxisWindow) -> bool {
+pub(super) fn suits(channels: [usize; 2], [across, along]: [AxisWindow; 2]) -> bool {
     let is_plain = |window: AxisWindow| (window.taps, window.stride, window.dilation) == (3, 1, 1);
     let lines = across.output.div_ceil(M);
-    is_plain(across)
+    channels.iter().all(|&count| count >= LEAST_CHANNELS)
+        && is_plain(across)
         && is_plain(along)
         && lines * along.output.div_ceil(M) >= LEAST_TILES
         && 4 * N * lines <= 3 * across.taps * across.output
@@ -203,17 +207,19 @@ impl Squares {
         let width = (sums.len() / self.strides[1] * M).min(along.output - left);
         let pixel = |line: usize| (image * across.output + top + line) * along.output + left;
         let height = M.min(across.output - top);
+        let (finish, tail) = operands.tail.split();
         let mut lines: [_; M] = std::array::from_fn(|line| {
             let pixels = if line < height { pixel(line)..pixel(line) + width } else { 0..0 };
             // SAFETY: each tile is finished once, and has pixels of its own.
-            unsafe { operands.output.shared_part(pixels, 0..self.filters) }
+            let part = unsafe { operands.output.shared_part(pixels, 0..self.filters) };
+            (finish.over((pixel(line), 0), &part), part)
         });
         let (tiles, target) = (sums.chunks_exact(self.strides[1]).enumerate(), &mut lines);
         dispatch!(self.isa, simd => for (index, tile) in tiles {
             self.map_output(simd, (tile, operands.bias), index * M, target);
         });
-        for (line, part) in lines[..height].iter_mut().enumerate() {
-            operands.tail.apply(pixel(line), 0, part);
+        for (line, (_, part)) in lines[..height].iter_mut().enumerate() {
+            tail.apply(pixel(line), 0, part);
         }
     }
 
@@ -224,7 +230,7 @@ impl Squares {
         simd: S,
         (tile, bias): (&[f32], Option<&[f32]>),
         left: usize,
-        lines: &mut [Matrix<'_>; M],
+        lines: &mut [(Finish<'_>, Matrix<'_>); M],
     ) {
         let (filters, map) = (self.filters, const { output_map::<N, M>() });
         let tile = tile[..POINTS * filters].as_ptr();
@@ -243,16 +249,14 @@ impl Squares {
             }
             let bias =
                 if let Some(bias) = bias { read(simd, bias, at, count) } else { splat(simd, 0.0) };
-            for (line, values) in lines.iter_mut().zip(&rows) {
-                for (column, row) in map.iter().enumerate() {
-                    if left + column < line.rows() {
-                        let to = line.row(left + column).as_mut_ptr();
-                        // SAFETY: the pixel has `filters` floats.
-                        unsafe {
-                            store(simd, combine(simd, row, values) + bias, to.add(at), count)
-                        };
-                    }
+            for ((finish, line), values) in lines.iter_mut().zip(&rows) {
+                let mut pixels = [[bias]; M];
+                for ([pixel], row) in pixels.iter_mut().zip(&map) {
+                    *pixel += combine(simd, row, values);
                 }
+                let width = line.rows().saturating_sub(left);
+                // SAFETY: each pixel of the line has `filters` floats.
+                unsafe { finish.store(simd, pixels, (line, (left, at)), (width, [count])) };
             }
         });
     }

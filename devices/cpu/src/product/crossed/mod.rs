@@ -132,7 +132,8 @@ impl CrossedProduct {
         let (panels, length) = (self.format.panels(), self.workspace());
         let workspace = &mut workspace[..length];
         for (slice, thirds) in self.slices.iter().enumerate() {
-            let is_last = slice + 1 == self.slices.len();
+            let (finish, tail) =
+                if slice + 1 == self.slices.len() { tail.split() } else { Default::default() };
             let start = if slice == 0 { start } else { Start::Existing };
             let right = &right[self.format.slice(slice)];
             workspace.chunks_exact_mut(length / self.workers).for_each(|own| own[0] = f32::NAN);
@@ -158,10 +159,14 @@ impl CrossedProduct {
                         // SAFETY: each pair of a band and a panel is one part, which one block has.
                         let mut part = unsafe { result.shared_part(rows.clone(), columns.clone()) };
                         let operands = (tiles.panels_from(right, first), start.within(&columns));
-                        tiles.multiply(self.isa, operands, &mut part, &mut fetch);
-                        if is_last {
-                            tail.apply(origin.0 + rows.start, origin.1 + columns.start, &mut part);
-                        }
+                        let corner = (origin.0 + rows.start, origin.1 + columns.start);
+                        tiles.multiply(
+                            self.isa,
+                            operands,
+                            (&mut part, &finish, corner),
+                            &mut fetch,
+                        );
+                        tail.apply(corner.0, corner.1, &mut part);
                     }
                 }
             });

@@ -7,10 +7,11 @@ use super::MOST_STEPS;
 use super::panels::{Format, HEADER_ROWS, VECTORS};
 use super::rows::{EXCESS, INVERSE, ROW_FLOATS};
 use crate::InstructionSet;
+use crate::head::Finish;
 use crate::matrix::Matrix;
 use crate::product::Start;
 use crate::simd::{
-    Floats, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, prefetch, splat, store,
+    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, prefetch, splat,
 };
 
 /// The most rows in a tile: their sums take half of the registers.
@@ -72,14 +73,16 @@ impl Tiles<'_> {
         Fetch::of(next..next.wrapping_add(floats), self.steps_a_panel())
     }
 
-    /// Multiplies the rows by as many `panels` as `result` has columns for.
+    /// Multiplies the rows by as many `panels` as `result` has columns for. It starts at `corner`
+    /// of what `finish` is for.
     pub(super) fn multiply(
         &self,
         isa: InstructionSet,
         operands: (&[f32], Start<'_>),
-        result: &mut Matrix<'_>,
+        (result, finish, corner): (&mut Matrix<'_>, &Finish<'_>, (usize, usize)),
         fetch: &mut Fetch,
     ) {
+        let result = (&finish.over(corner, result), result);
         match self.format.is_narrow {
             true => dispatch!(isa, simd => self.all::<_, true>(simd, operands, result, fetch)),
             false => dispatch!(isa, simd => self.all::<_, false>(simd, operands, result, fetch)),
@@ -91,7 +94,7 @@ impl Tiles<'_> {
         &self,
         simd: S,
         (panels, start): (&[f32], Start<'_>),
-        result: &mut Matrix<'_>,
+        (finish, result): (&Finish<'_>, &mut Matrix<'_>),
         fetch: &mut Fetch,
     ) {
         let (lanes, rows, columns) = (Floats::<S>::LEN, result.rows(), result.columns());
@@ -115,16 +118,16 @@ impl Tiles<'_> {
                     height = (top..top + height).take_while(|&row| is_scaled(row)).count();
                 }
                 let tile = Tile { rows: &self.rows[top * ROW_FLOATS..], panel, steps: self.steps };
-                let result = &mut result.part(top..top + height.max(1), columns.clone());
+                let result = Target { result, finish, start, top, columns: columns.clone() };
                 macro_rules! by_height {
                     ($($height:literal)+) => {
                         // SAFETY: the rows, the panel and the bias were cut to size above.
                         unsafe {
                             match height {
                                 $($height if $height <= most => {
-                                    tile.run::<S, $height, NARROW, true>(simd, start, result, fetch)
+                                    tile.run::<S, $height, NARROW, true>(simd, result, fetch)
                                 })+
-                                _ => tile.run::<S, 1, NARROW, false>(simd, start, result, fetch),
+                                _ => tile.run::<S, 1, NARROW, false>(simd, result, fetch),
                             }
                         }
                     };
@@ -147,20 +150,19 @@ impl Tile<'_> {
     /// Without `CROSSED`, it undoes the columns' scales first and multiplies plainly.
     ///
     /// # Safety
-    /// There are `ROWS` rows here and in `result`, whose columns are at most a panel's. The panel
-    /// has all the steps. A bias has a value for each column.
+    /// There are `ROWS` rows here and in the target. The panel has all the steps.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     unsafe fn run<S: Simd, const ROWS: usize, const NARROW: bool, const CROSSED: bool>(
         &self,
         simd: S,
-        start: Start<'_>,
-        result: &mut Matrix<'_>,
+        target: Target<'_, '_>,
         fetch: &mut Fetch,
     ) {
         let (lanes, rows, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
         let row_floats = if NARROW { lanes } else { VECTORS * lanes };
         let (mut sums, mut ahead) = ([[splat(simd, 0.0); VECTORS]; ROWS], *fetch);
+        target.finish.fetch::<S, ROWS, VECTORS>((target.top, target.columns.start));
         // SAFETY: every access is to the result, the bias, the panel or one of the rows.
         unsafe {
             if CROSSED {
@@ -197,13 +199,13 @@ impl Tile<'_> {
                     }
                 }
             }
-            match result.columns() {
+            match target.columns.len() {
                 columns if columns == VECTORS * lanes => {
-                    finish(simd, (&sums, inverses), start, result, [lanes; VECTORS])
+                    target.store(simd, (sums, inverses), [lanes; VECTORS])
                 }
                 columns => {
                     let counts = [columns.min(lanes), columns.saturating_sub(lanes)];
-                    finish(simd, (&sums, inverses), start, result, counts)
+                    target.store(simd, (sums, inverses), counts)
                 }
             }
         }
@@ -287,34 +289,48 @@ unsafe fn panel_row<S: Simd, const NARROW: bool>(
     }
 }
 
-/// Stores `start` plus the sums times their columns' inverse scales.
-///
-/// # Safety
-/// `result` has `ROWS` rows of `counts` floats, and a bias has one such row.
-#[inline(always)]
-unsafe fn finish<S: Simd, const ROWS: usize>(
-    simd: S,
-    (sums, inverses): (&[[Floats<S>; VECTORS]; ROWS], [Floats<S>; VECTORS]),
-    start: Start<'_>,
-    result: &mut Matrix<'_>,
-    counts: [usize; VECTORS],
-) {
-    static ZEROS: [f32; VECTORS * crate::simd::MAX_LANES] = [0.0; _];
-    let (lanes, stride, first) = (Floats::<S>::LEN, result.stride(), result.as_mut_ptr());
-    let (from, pitch) = match start {
-        Start::Zero => (ZEROS.as_ptr(), 0),
-        Start::Bias(bias) => (bias.as_ptr(), 0),
-        Start::Existing => (first.cast_const(), stride),
-    };
-    for (row, sums) in sums.iter().enumerate() {
-        for vector in 0..VECTORS {
-            let (at, count) = (vector * lanes, counts[vector]);
-            // SAFETY: the caller's promise. With a count of 0, nothing is accessed.
-            unsafe {
-                let start = load(simd, from.wrapping_add(row * pitch + at), count);
-                let value = sums[vector].mul_add(inverses[vector], start);
-                store(simd, value, first.wrapping_add(row * stride + at), count);
+/// Where a tile goes: at most a panel's `columns` of `result`, from row `top` on.
+struct Target<'a, 'm> {
+    result: &'a mut Matrix<'m>,
+    /// It is over the whole of `result`.
+    finish: &'a Finish<'a>,
+    /// A bias has a value for each of the columns.
+    start: Start<'a>,
+    top: usize,
+    columns: Range<usize>,
+}
+
+impl Target<'_, '_> {
+    /// Finishes and stores the start plus the sums times their columns' inverse scales.
+    ///
+    /// # Safety
+    /// The target has `ROWS` rows of `counts` floats.
+    #[inline(always)]
+    unsafe fn store<S: Simd, const ROWS: usize>(
+        self,
+        simd: S,
+        (mut sums, inverses): ([[Floats<S>; VECTORS]; ROWS], [Floats<S>; VECTORS]),
+        counts: [usize; VECTORS],
+    ) {
+        static ZEROS: [f32; VECTORS * MAX_LANES] = [0.0; _];
+        let (corner, stride) = ((self.top, self.columns.start), self.result.stride());
+        let first = self.result.as_mut_ptr().wrapping_add(corner.0 * stride + corner.1);
+        let (mut from, pitch) = match self.start {
+            Start::Zero => (ZEROS.as_ptr(), 0),
+            Start::Bias(bias) => (bias.as_ptr(), 0),
+            Start::Existing => (first.cast_const(), stride),
+        };
+        // SAFETY: the caller's promise. With a count of 0, nothing is accessed.
+        unsafe {
+            for sums in &mut sums {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    let start =
+                        load(simd, from.wrapping_add(vector * Floats::<S>::LEN), counts[vector]);
+                    *sum = sum.mul_add(inverses[vector], start);
+                }
+                from = from.wrapping_add(pitch);
             }
+            self.finish.store(simd, sums, (self.result, corner), (ROWS, counts));
         }
     }
 }
