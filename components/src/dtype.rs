@@ -106,6 +106,11 @@ impl DType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
     }
 
+    /// Whether this is a float of 16 bits.
+    pub const fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether this is a signed or unsigned integer type that is not narrow.
     pub const fn is_integer(self) -> bool {
         !self.is_float() && !self.is_narrow() && !matches!(self, Self::Bool)

@@ -23,6 +23,7 @@ pub mod queue;
 pub mod tap;
 pub mod task;
 mod tensor;
+mod value;
 
 pub use buffer::{ALIGNMENT, Buffer};
 pub use dtype::{DType, Element};
@@ -32,3 +33,4 @@ pub use half::{bf16, f16};
 pub use layout::{Dims, Layout, MAX_RANK, byte_size, dense_strides, elements};
 pub use minifloat::{Minifloat, Rounding};
 pub use tensor::{Integers, Storage, Tensor, TensorMut, TensorView};
+pub use value::Value;

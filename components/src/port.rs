@@ -38,6 +38,59 @@ impl fmt::Display for Dim {
     }
 }
 
+/// What kind of value an input or an output is.
+///
+/// A graph has only tensors, so the other forms have more [ports](Port::parts) than their own.
+/// That of a sequence holds the elements of all its items, end to end. A table of `i64` holds a row
+/// for each item: its shape, and then -1 up to [`MAX_RANK`](crate::MAX_RANK). An optional has a
+/// `bool` that tells whether it is present.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// A tensor.
+    Tensor,
+    /// A list of tensors of one element type.
+    Sequence,
+    /// A tensor or nothing.
+    OptionalTensor,
+    /// A sequence or nothing.
+    OptionalSequence,
+    /// A tensor that completes an earlier port. Models do not list these.
+    Part,
+}
+
+impl Form {
+    /// The form with these two properties.
+    pub fn new(is_sequence: bool, is_optional: bool) -> Self {
+        match (is_sequence, is_optional) {
+            (false, false) => Self::Tensor,
+            (true, false) => Self::Sequence,
+            (false, true) => Self::OptionalTensor,
+            (true, true) => Self::OptionalSequence,
+        }
+    }
+
+    /// Whether this is a sequence, optional or not.
+    pub fn is_sequence(self) -> bool {
+        matches!(self, Self::Sequence | Self::OptionalSequence)
+    }
+
+    /// Whether the value may be absent.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::OptionalTensor | Self::OptionalSequence)
+    }
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tensor | Self::Part => "a tensor",
+            Self::Sequence => "a sequence",
+            Self::OptionalTensor => "an optional tensor",
+            Self::OptionalSequence => "an optional sequence",
+        })
+    }
+}
+
 /// The declaration of an input or an output.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
@@ -47,9 +100,16 @@ pub struct Port {
     pub dtype: DType,
     /// The declared shape, if there is one. It is enforced for inputs only.
     pub dims: Option<Vec<Dim>>,
+    /// What kind of value it is. Only a plain tensor has a declared shape.
+    pub form: Form,
 }
 
 impl Port {
+    /// The declaration of a plain tensor.
+    pub fn new(name: impl Into<Name>, dtype: DType, dims: Option<Vec<Dim>>) -> Self {
+        Self { name: name.into(), dtype, dims, form: Form::Tensor }
+    }
+
     /// Checks a tensor against the declaration.
     #[inline]
     pub fn check(&self, dtype: DType, shape: &[usize]) -> Result {
@@ -66,6 +126,9 @@ impl Port {
 /// Shows the type and shape, such as `f32 [batch, 3]`.
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.form.is_sequence() || self.form.is_optional() {
+            return write!(f, "{} of {}", self.form, self.dtype);
+        }
         let Some(dims) = &self.dims else { return write!(f, "{} of any shape", self.dtype) };
         let dims: Vec<String> = dims.iter().map(Dim::to_string).collect();
         write!(f, "{} [{}]", self.dtype, dims.join(", "))

@@ -31,6 +31,7 @@ mod runtimes;
 mod session;
 mod state;
 mod steps;
+mod values;
 
 /// The version of `bevy_ecs` that added systems and components must use.
 ///
@@ -41,13 +42,16 @@ pub use model::Model;
 pub use runtimes::RuntimeManager;
 pub use session::{Outputs, Session, SessionOptions};
 pub use steps::Inputs;
+pub use stepwell_components::Value;
 pub use stepwell_components::device::Device;
-pub use stepwell_components::port::{Dim, Port};
+pub use stepwell_components::port::{Dim, Form, Port};
 pub use stepwell_components::{DType, Element, Error, ErrorKind, Result};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;
 pub use stepwell_formats::{files, onnx};
-pub use stepwell_graph::{Graph, GraphBuilder, LoopBody, LoopResults, ValueId, Weight, ops};
+pub use stepwell_graph::{
+    Graph, GraphBuilder, LoopBody, LoopResults, ValueId, Weight, compose, ops,
+};
 pub use stepwell_systems::{CancelToken, MemoryReport, Position, ResizeActor, Stage};
 pub use stepwell_systems::{Statistics, Strategy, Ticket};
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ahash::AHashMap;
 use stepwell_components::device::{Device, DeviceRuntime, GraphId};
 use stepwell_components::entities::Name;
-use stepwell_components::port::Port;
+use stepwell_components::port::{Form, Port};
 use stepwell_components::program::{Carry, Program};
 use stepwell_components::{Result, catch_panic, error};
 use stepwell_graph::{Graph, Target, Targets, Weight, lower, rewrite};
@@ -64,8 +64,9 @@ impl Ports {
         }
     }
 
-    fn listed(&self) -> &[Port] {
-        &self.list[..self.listed]
+    pub(crate) fn listed(&self) -> &[Port] {
+        let ports = &self.list[..self.listed];
+        &ports[..ports.partition_point(|port| port.form != Form::Part)]
     }
 
     /// The position of `name`. Callers mostly keep the model's order, so `likely` is tried first.
@@ -210,6 +211,7 @@ impl Model {
         if engine.extensions.watches_nodes() {
             graph.tap(|node| engine.extensions.watchers_of(node));
         }
+        graph.widen(host)?;
         if variant.optimize {
             engine.rewrites.iter().try_for_each(|rewrite| rewrite(&mut graph))?;
             rewrite::optimize(&mut graph, host)?;

@@ -322,12 +322,13 @@ impl fmt::Debug for Session {
 #[derive(Clone, Copy)]
 pub struct Outputs<'a> {
     pub(crate) results: Results<'a>,
-    model: &'a Shared,
+    pub(crate) model: &'a Shared,
     pins: &'a [Name],
 }
 
 impl<'a> Outputs<'a> {
-    /// The output or pinned tensor called `name`.
+    /// The output or pinned tensor called `name`. For a sequence or an optional, use
+    /// [`value`](Self::value): this shows only its elements, end to end.
     pub fn get(&self, name: &str) -> Result<TensorView<'a>> {
         let pinned = self
             .pins
@@ -343,7 +344,7 @@ impl<'a> Outputs<'a> {
     /// The outputs in the model's order, then the pinned tensors that were computed.
     pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
         let (results, listed) =
-            (self.results, self.model.outputs.list.iter().map(|port| &port.name));
+            (self.results, self.model.outputs.listed().iter().map(|port| &port.name));
         let names = listed.enumerate().chain((self.first_pin()..).zip(self.pins));
         names.filter_map(move |(index, name)| Some((&**name, results.get(index)?)))
     }

@@ -56,7 +56,7 @@ impl GraphBuilder {
         dims: impl IntoIterator<Item = D>,
     ) -> ValueId {
         let dims = Some(dims.into_iter().map(Into::into).collect());
-        self.declare_input(Port { name: name.into(), dtype, dims })
+        self.declare_input(Port::new(name, dtype, dims))
     }
 
     /// Declares an input, whose rank may be unknown.
@@ -80,9 +80,15 @@ impl GraphBuilder {
 
     /// Declares an output, with a shape that is reported but not enforced.
     pub fn declare_output(&mut self, name: &str, value: ValueId, dims: Option<Vec<Dim>>) -> Result {
+        self.declare_port(Port::new(name, self.visible(value)?.dtype, dims), value)
+    }
+
+    /// Declares an output of any form. Its [parts](Port::parts) follow all the other outputs.
+    pub fn declare_port(&mut self, port: Port, value: ValueId) -> Result {
+        let (name, dtype) = (&port.name, self.visible(value)?.dtype);
         ensure!(self.scopes.is_empty(), Invalid, "output '{name}' is declared in a branch or loop");
-        let dtype = self.visible(value)?.dtype;
-        self.graph.outputs.push((Port { name: name.into(), dtype, dims }, value));
+        ensure!(dtype == port.dtype, Invalid, "output '{name}': expected {port}, got {dtype}");
+        self.graph.outputs.push((port, value));
         Ok(())
     }
 

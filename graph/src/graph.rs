@@ -153,8 +153,7 @@ impl Graph {
     pub fn pin(&mut self, name: &str) -> Result {
         let value =
             self.find(name).ok_or_else(|| error!(Invalid, "the model has no tensor '{name}'"))?;
-        self.outputs
-            .push((Port { name: name.into(), dtype: self.value(value).dtype, dims: None }, value));
+        self.outputs.push((Port::new(name, self.value(value).dtype, None), value));
         self.summaries += 1;
         Ok(())
     }

@@ -3,12 +3,14 @@
 
 mod backend;
 mod builder;
+pub mod compose;
 mod graph;
 mod lower;
 pub mod ops;
 pub mod rewrite;
 mod sources;
 mod weights;
+mod widen;
 
 pub use backend::{Backend, KernelRequest, Target};
 pub use builder::{GraphBuilder, LoopBody, LoopResults};

@@ -47,7 +47,7 @@ impl GraphBuilder {
         dims: Option<Vec<Dim>>,
     ) -> ValueId {
         let initial: Arc<Tensor> = initial.into();
-        let mut port = Port { name: name.into(), dtype: initial.dtype(), dims };
+        let mut port = Port::new(name, initial.dtype(), dims);
         if port.check(port.dtype, initial.shape()).is_err() {
             port.dims = None;
         }

@@ -23,6 +23,16 @@ def model_folder(name):
     return folder
 
 
+def message(port, value):
+    if isinstance(value, onnx.TensorProto):
+        return value
+    if port.type.HasField("optional_type"):
+        return numpy_helper.from_optional(value)
+    if port.type.HasField("sequence_type"):
+        return numpy_helper.from_list(value)
+    return numpy_helper.from_array(np.asarray(value))
+
+
 def write(folder, model, cases, rtol, atol):
     """`cases` holds a list of inputs and a list of outputs for each case."""
     folder.mkdir()
@@ -31,11 +41,10 @@ def write(folder, model, cases, rtol, atol):
     for number, (inputs, outputs) in enumerate(cases):
         case = folder / f"test_data_set_{number}"
         case.mkdir()
-        for kind, arrays in (("input", inputs), ("output", outputs)):
-            for index, array in enumerate(arrays):
-                is_proto = isinstance(array, onnx.TensorProto)
-                tensor = array if is_proto else numpy_helper.from_array(np.asarray(array))
-                onnx.save_tensor(tensor, case / f"{kind}_{index}.pb")
+        sides = (("input", model.graph.input, inputs), ("output", model.graph.output, outputs))
+        for kind, ports, values in sides:
+            for index, (port, value) in enumerate(zip(ports, values, strict=False)):
+                (case / f"{kind}_{index}.pb").write_bytes(message(port, value).SerializeToString())
 
 
 def check(folder, *options):

@@ -14,8 +14,7 @@ pub fn graph<const N: usize>(
     body: impl FnOnce(&mut GraphBuilder, [ValueId; N]) -> Result<Vec<ValueId>>,
 ) -> Graph {
     let mut builder = GraphBuilder::new();
-    let inputs = inputs
-        .map(|(name, dtype)| builder.declare_input(Port { name: name.into(), dtype, dims: None }));
+    let inputs = inputs.map(|(name, dtype)| builder.declare_input(Port::new(name, dtype, None)));
     for (index, value) in body(&mut builder, inputs).unwrap().into_iter().enumerate() {
         builder.output(&if index == 0 { "y".into() } else { format!("y{index}") }, value).unwrap();
     }

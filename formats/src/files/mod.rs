@@ -7,7 +7,8 @@ use std::fs;
 use std::io::Cursor;
 use std::path::Path;
 
-use stepwell_components::{DType, Error, Result, Tensor, TensorView, bail};
+use stepwell_components::port::Form;
+use stepwell_components::{DType, Error, Result, Tensor, TensorView, Value, bail};
 
 /// Reads every tensor of a file, whose extension tells its format. The one tensor of a `.npy`
 /// file has an empty name.
@@ -21,6 +22,21 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
         _ => bail!(Format, "expected a .npy, .npz, .safetensors or .pb file"),
     };
     read().map_err(|error| error.context(path.display()))
+}
+
+/// Reads a sequence or an optional of `form` from a `.pb` file. From any other, a sequence is all
+/// the tensors, and an optional tensor is the first if there is one.
+pub fn read_value(path: impl AsRef<Path>, form: Form) -> Result<Value> {
+    let path = path.as_ref();
+    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb")) {
+        let read = || crate::onnx::read_value(fs::read(path)?.into(), path, form);
+        return read().map_err(|error| error.context(path.display()));
+    }
+    let mut tensors = read_tensors(path)?.into_iter().map(|(_, tensor)| tensor);
+    Ok(match form.is_sequence() {
+        true => Value::Sequence(tensors.collect()),
+        false => tensors.next().map_or(Value::Absent, Value::Tensor),
+    })
 }
 
 /// Whether NumPy has `dtype`.

@@ -1,29 +1,37 @@
 //! The ONNX reader.
 
+mod attributes;
+mod bundle;
 mod node;
 mod operators;
+mod order;
+mod ports;
 pub mod proto;
 mod reader;
+mod survey;
 mod tensor;
+mod value;
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
 use ahash::AHashMap;
+pub use attributes::Attributes;
+use bundle::Bundle;
 pub use node::OnnxNode;
 use prost::bytes::Bytes;
 use prost::{DecodeError, Message};
-use stepwell_components::{Result, Tensor, bail, catch_panic, ensure, error};
+use stepwell_components::{Result, Tensor, catch_panic, error};
 use stepwell_graph::{Graph, ValueId};
+pub(crate) use value::read_value;
 
 use crate::stream;
 
 /// The versions of the default operator set whose meanings the reader knows.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
 
-type Translate = Arc<dyn Fn(&mut OnnxNode<'_, '_>) -> Result<Vec<ValueId>> + Send + Sync>;
+type Translate = Arc<dyn Fn(&mut OnnxNode<'_, '_>) -> Result<Vec<Bundle>> + Send + Sync>;
 
 /// Reads ONNX models. It holds the rule that translates each operator to nodes of a graph.
 #[derive(Clone, Default)]
@@ -52,11 +60,23 @@ impl OnnxReader {
         name: &str,
         translate: impl Fn(&mut OnnxNode<'_, '_>) -> Result<Vec<ValueId>> + Send + Sync + 'static,
     ) -> &mut Self {
-        self.operators
-            .entry(canonical(domain).into())
-            .or_default()
-            .insert(name.into(), Arc::new(translate));
+        let on_tensors = move |node: &mut OnnxNode<'_, '_>| {
+            node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
+            Ok(translate(node)?.into_iter().map(Bundle::from).collect())
+        };
+        self.insert(domain, name, Arc::new(on_tensors));
         self
+    }
+
+    fn insert(&mut self, domain: &str, name: &str, translate: Translate) {
+        self.operators.entry(canonical(domain).into()).or_default().insert(name.into(), translate);
+    }
+
+    /// The domains that have rules, in order. The default one is the empty string.
+    pub fn domains(&self) -> Vec<&str> {
+        let mut domains: Vec<&str> = self.operators.keys().map(String::as_str).collect();
+        domains.sort_unstable();
+        domains
     }
 
     /// The names of the operators of `domain` that have a rule, in order.
@@ -85,60 +105,12 @@ impl OnnxReader {
 
     fn read(&self, model: Result<proto::Model, DecodeError>, path: Option<&Path>) -> Result<Graph> {
         let model = model.map_err(|error| error!(Format, "not an ONNX model: {error}"))?;
-        let Some(graph) = &model.graph else { bail!(Format, "not an ONNX model: it has no graph") };
-        let mut unknown = BTreeMap::new();
-        self.find_unknown(graph, &mut unknown);
-        if !unknown.is_empty() {
-            let line = |(operator, (count, first)): (&String, &(usize, &str))| match count {
-                1 => format!("\n  {operator} (node '{first}')"),
-                _ => format!("\n  {operator} (node '{first}' and {} more)", count - 1),
-            };
-            bail!(
-                Unsupported,
-                "unsupported operators:{}",
-                unknown.iter().map(line).collect::<String>()
-            );
-        }
-        let opsets: AHashMap<_, _> =
-            model.opsets.iter().map(|opset| (canonical(&opset.domain), opset.version)).collect();
-        if let Some(version) = opsets.get("") {
-            ensure!(
-                OPSETS.contains(version),
-                Unsupported,
-                "opset {version} is outside {} to {}",
-                OPSETS.start(),
-                OPSETS.end()
-            );
-        }
         // A user's rule may panic.
-        catch_panic(|| reader::Reader::new(self, opsets, path).read_model(graph))
+        catch_panic(|| reader::read_model(self, &model, path))
     }
 
     fn rule(&self, node: &proto::Node) -> Option<&Translate> {
         self.operators.get(canonical(&node.domain))?.get(&node.operator)
-    }
-
-    /// For each operator with no rule, how many nodes have it and the name of the first.
-    fn find_unknown<'a>(
-        &self,
-        graph: &'a proto::Graph,
-        unknown: &mut BTreeMap<String, (usize, &'a str)>,
-    ) {
-        for node in &graph.nodes {
-            if self.rule(node).is_none() {
-                let (domain, operator) = (canonical(&node.domain), &node.operator);
-                let name = if domain.is_empty() {
-                    operator.clone()
-                } else {
-                    format!("{domain}.{operator}")
-                };
-                unknown.entry(name).or_insert((0, reader::name_of(node))).0 += 1;
-            }
-            node.attributes
-                .iter()
-                .filter_map(|attribute| attribute.graph.as_deref())
-                .for_each(|body| self.find_unknown(body, unknown));
-        }
     }
 }
 

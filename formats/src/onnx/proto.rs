@@ -18,6 +18,28 @@ pub struct Model {
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -40,8 +62,8 @@ pub struct Graph {
     pub inputs: Vec<Declaration>,
     #[prost(message, repeated, tag = "12")]
     pub outputs: Vec<Declaration>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializers: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializers: Vec<SparseTensor>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -58,6 +80,8 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -80,8 +104,15 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub texts: Vec<Bytes>,
+    #[prost(message, optional, boxed, tag = "14")]
+    pub declared: Option<Box<Type>>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function, the attribute of the call that this one stands for.
+    #[prost(string, tag = "21")]
+    pub reference: String,
+    #[prost(message, optional, boxed, tag = "22")]
+    pub sparse: Option<Box<SparseTensor>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -114,6 +145,31 @@ pub struct Tensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub struct SparseTensor {
+    #[prost(message, optional, tag = "1")]
+    pub values: Option<Tensor>,
+    /// A row-major number for each value, or a row of coordinates.
+    #[prost(message, optional, tag = "2")]
+    pub indices: Option<Tensor>,
+    #[prost(int64, repeated, tag = "3")]
+    pub dims: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Sequence {
+    #[prost(message, repeated, tag = "3")]
+    pub tensors: Vec<Tensor>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Optional {
+    #[prost(message, optional, tag = "3")]
+    pub tensor: Option<Tensor>,
+    #[prost(message, optional, tag = "5")]
+    pub sequence: Option<Sequence>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -133,6 +189,16 @@ pub struct Declaration {
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "4")]
+    pub sequence: Option<Box<Container>>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional: Option<Box<Container>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Container {
+    #[prost(message, optional, tag = "1")]
+    pub element: Option<Type>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -164,6 +230,7 @@ impl Model {
             ir_version: 8,
             graph: Some(graph),
             opsets: vec![Opset { domain: String::new(), version }],
+            functions: Vec::new(),
         }
     }
 
@@ -215,7 +282,10 @@ impl Declaration {
         let shape = Some(Shape { dims: dims.iter().map(dim).collect() });
         Self {
             name: name.into(),
-            kind: Some(Type { tensor: Some(TensorType { dtype: type_code(dtype), shape }) }),
+            kind: Some(Type {
+                tensor: Some(TensorType { dtype: type_code(dtype), shape }),
+                ..Type::default()
+            }),
         }
     }
 }

@@ -1,14 +1,14 @@
-//! ONNX's tensors, types and shapes.
+//! ONNX's tensors and their types.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use bytemuck::{Pod, cast_slice};
-use stepwell_components::port::Dim;
-use stepwell_components::{Buffer, DType, Error, Result, Tensor, ensure, error};
+use stepwell_components::{Buffer, DType, Error, Result, Tensor, elements, ensure, error};
 use stepwell_graph::ops::rules::sizes;
 
+use super::node::required;
 use super::proto;
 use crate::packing::{packed_size, unpack};
 use crate::stream;
@@ -54,16 +54,6 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     })
 }
 
-/// The declared shape, if there is one. Exporters write an open size as nothing, -1 or `?`.
-pub(super) fn declared_dims(declaration: &proto::Declaration) -> Option<Vec<Dim>> {
-    let dim = |dim: &proto::Dimension| match (dim.size.map(usize::try_from), &dim.name[..]) {
-        (Some(Ok(size)), _) => Dim::Fixed(size),
-        (_, "" | "?") => Dim::Any,
-        (_, name) => name.into(),
-    };
-    Some(declaration.kind.as_ref()?.tensor.as_ref()?.shape.as_ref()?.dims.iter().map(dim).collect())
-}
-
 /// Reads a tensor of the file at `owner`, if it came from one.
 pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tensor> {
     let (dtype, shape) = (dtype(tensor.dtype.into())?, sizes(&tensor.dims)?);
@@ -90,6 +80,26 @@ pub(super) fn read(tensor: &proto::Tensor, owner: Option<&Path>) -> Result<Tenso
         result.bytes_mut().iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
     }
     Ok(result)
+}
+
+/// Reads a sparse tensor as a dense one.
+pub(super) fn read_sparse(sparse: &proto::SparseTensor, owner: Option<&Path>) -> Result<Tensor> {
+    let part = |name, part: &Option<_>| read(required(name, part.as_ref())?, owner);
+    let (values, indices) = (part("values", &sparse.values)?, part("indices", &sparse.indices)?);
+    let (shape, size) = (sizes(&sparse.dims)?, values.dtype().size());
+    let mut dense = Tensor::zeros(values.dtype(), &shape)?;
+    let (flat, coordinates) = ([elements(&shape)], indices.integers()?);
+    let axes = if indices.shape().len() == 2 && !shape.is_empty() { &shape[..] } else { &flat };
+    let fits = coordinates.len() == elements(values.shape()) * axes.len();
+    ensure!(fits, Format, "indices {:?} do not fit values {:?}", indices.shape(), values.shape());
+    for (row, value) in coordinates.chunks(axes.len()).zip(values.bytes().chunks(size)) {
+        let number = row.iter().zip(axes).try_fold(0, |number, (&at, &length)| {
+            Some(number * length + usize::try_from(at).ok().filter(|&at| at < length)?)
+        });
+        let number = number.ok_or_else(|| error!(Format, "index {row:?} is outside {shape:?}"))?;
+        dense.bytes_mut()[number * size..][..size].copy_from_slice(value);
+    }
+    Ok(dense)
 }
 
 /// As many of the low bytes of each value as `dtype` has.

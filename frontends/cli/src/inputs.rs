@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use stepwell::files::read_tensors;
+use stepwell::files::{read_tensors, read_value};
 use stepwell::{
-    DType, Dim, Error, Port, Result, Tensor, TensorView, bail, bf16, ensure, error, f16,
+    DType, Dim, Error, Form, Port, Result, Tensor, TensorView, Value, bail, bf16, ensure, error,
+    f16,
 };
 
 use crate::options::split_at_port;
@@ -51,7 +52,7 @@ impl InputOptions {
             named.extend(read_argument(argument, ports)?);
         }
         let with_folder = |folder: &PathBuf| {
-            let mut tensors = read_numbered(folder, "input", ports)?;
+            let mut tensors = read_folder(folder, ports)?;
             ensure!(
                 !tensors.is_empty() || ports.is_empty(),
                 Invalid,
@@ -92,7 +93,9 @@ impl InputOptions {
                 "no inputs given: using seeded values for '{}', {} {shape:?}",
                 port.name, port.dtype
             );
-            tensors.push((port.name.to_string(), random_tensor(port.dtype, &shape, &mut random)?));
+            let tensor = random_tensor(port.dtype, &shape, &mut random)?;
+            let value = if port.form.is_sequence() { vec![tensor].into() } else { tensor.into() };
+            tensors.extend(split(port, &value)?);
         }
         Ok(tensors)
     }
@@ -117,7 +120,11 @@ fn random_tensor(dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> R
 /// Reads `NAME=FILE`, or a `FILE` whose tensors have the names of inputs.
 fn read_argument(argument: &str, ports: &[Port]) -> Result<Named> {
     if let Some((name, file)) = split_at_port(argument, ports) {
-        return Ok(vec![(name.to_owned(), read_one(Path::new(file), name)?)]);
+        let port = ports.iter().find(|port| *port.name == *name);
+        return match port {
+            Some(port) => split(port, &read_port(Path::new(file), port)?),
+            None => Ok(vec![(name.to_owned(), read_one(Path::new(file), name)?)]),
+        };
     }
     let names = || ports.iter().map(|port| &*port.name).collect::<Vec<_>>().join(", ");
     if let Some((name, _)) = argument.split_once('=').filter(|_| !Path::new(argument).exists()) {
@@ -134,6 +141,18 @@ fn read_argument(argument: &str, ports: &[Port]) -> Result<Named> {
             names()
         ),
     }
+}
+
+fn read_port(path: &Path, port: &Port) -> Result<Value> {
+    match port.form {
+        Form::Tensor => read_one(path, &port.name).map(Value::Tensor),
+        form => read_value(path, form),
+    }
+}
+
+/// The tensors that give `value` to `port`.
+fn split(port: &Port, value: &Value) -> Result<Named> {
+    Ok(port.split(value)?.into_iter().map(|(name, tensor)| (name.to_string(), tensor)).collect())
 }
 
 /// The only tensor of a file, or the one called `name`.
@@ -167,15 +186,25 @@ pub(crate) fn numbered(folder: &Path, prefix: &str) -> Result<BTreeMap<usize, Pa
     Ok(found)
 }
 
-/// Reads the `<prefix>_N` files of `folder` as the tensors of `ports`.
-pub(crate) fn read_numbered(folder: &Path, prefix: &str, ports: &[Port]) -> Result<Named> {
+/// Reads the `<prefix>_N` files of `folder` as the values of `ports`.
+pub(crate) fn read_numbered<'a>(
+    folder: &Path,
+    prefix: &str,
+    ports: &'a [Port],
+) -> Result<Vec<(&'a Port, Value)>> {
     let read = |(number, path): (usize, PathBuf)| {
         let port = ports.get(number).ok_or_else(|| {
             error!(Invalid, "{}: the model has {} {prefix}s", path.display(), ports.len())
         })?;
-        Ok((port.name.to_string(), read_one(&path, &port.name)?))
+        Ok((port, read_port(&path, port)?))
     };
     numbered(folder, prefix)?.into_iter().map(read).collect()
+}
+
+/// Reads the `input_N` files of `folder`.
+pub(crate) fn read_folder(folder: &Path, ports: &[Port]) -> Result<Named> {
+    let values = read_numbered(folder, "input", ports)?;
+    Ok(values.iter().map(|(port, value)| split(port, value)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// Borrows a set of inputs for a step. Those that are `carried` only start the first.

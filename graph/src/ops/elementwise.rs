@@ -67,10 +67,10 @@ operator_enum! {
         /// `clamp(alpha * x + beta, 0, 1)`, given `alpha` and `beta`.
         HardSigmoid(f32, f32),
         /// `x * clamp(x / 6 + 1 / 2, 0, 1)`
-HardSwish,
-/// `min(max(x, low), high)`, given `low` and `high`.
-Clip(f32, f32),
-/// `1 / (1 + exp(-x))`
+        HardSwish,
+        /// `min(max(x, low), high)`, given `low` and `high`.
+        Clip(f32, f32),
+        /// `1 / (1 + exp(-x))`
         Sigmoid,
         /// `x * sigmoid(x)`
         Silu,
@@ -96,6 +96,28 @@ Clip(f32, f32),
         Sin,
         /// The cosine.
         Cos,
+        /// The tangent.
+        Tan,
+        /// The inverse sine.
+        Asin,
+        /// The inverse cosine.
+        Acos,
+        /// The inverse tangent.
+        Atan,
+        /// The hyperbolic sine.
+        Sinh,
+        /// The hyperbolic cosine.
+        Cosh,
+        /// The inverse hyperbolic sine.
+        Asinh,
+        /// The inverse hyperbolic cosine.
+        Acosh,
+        /// The inverse hyperbolic tangent.
+        Atanh,
+        /// `exp(x) - 1`, accurate near 0.
+        Expm1,
+        /// `ln(1 + x)`, accurate near 0.
+        Log1p,
         /// Rounds down.
         Floor,
         /// Rounds up.
@@ -145,6 +167,18 @@ operator_enum! {
         Max,
         /// The smaller, or NaN if either is.
         Min,
+        /// `ln(exp(a) + exp(b))`
+        LogAddExp,
+        /// The bits that both have. It takes booleans too.
+        BitAnd,
+        /// The bits that either has. It takes booleans too.
+        BitOr,
+        /// The bits that only one has. It takes booleans too.
+        BitXor,
+        /// `a << b`, which is 0 if `b` is negative or too large.
+        ShiftLeft,
+        /// `a >> b`, which keeps only the sign of `a` if `b` is negative or too large.
+        ShiftRight,
     }
 }
 
@@ -155,9 +189,19 @@ impl Operator for Binary {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 2..=2)?;
-        // On booleans, these two are `or` and `and`.
-        let orders = matches!(self, Self::Max | Self::Min);
-        one(if orders { ordered_type(inputs)? } else { numeric_type(inputs)? })
+        let dtype = ordered_type(inputs)?;
+        one(match self {
+            // On booleans, these two are `or` and `and`.
+            Self::Max | Self::Min => dtype,
+            Self::BitAnd | Self::BitOr | Self::BitXor => {
+                expect_type(dtype, |dtype| !dtype.is_float(), "an integer type or bool")?
+            }
+            Self::ShiftLeft | Self::ShiftRight => {
+                expect_type(dtype, DType::is_integer, "an integer type")?
+            }
+            Self::LogAddExp => float_type(inputs)?,
+            _ => numeric_type(inputs)?,
+        })
     }
 
     elementwise_rules!();
@@ -246,6 +290,24 @@ impl Operator for Narrow {
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
         one(expect_type(self.to, |dtype| Minifloat::of(dtype).is_some(), "a narrow float")?)
+    }
+
+    elementwise_rules!();
+}
+
+/// Reads the bits of each element as another type that has as many.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BitCast(pub DType);
+
+impl Operator for BitCast {
+    fn name(&self) -> &str {
+        "BitCast"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        arity(inputs, 1..=1)?;
+        expect_type(inputs[0], |from| from.bits() == self.0.bits(), "a type of the same width")?;
+        one(self.0)
     }
 
     elementwise_rules!();

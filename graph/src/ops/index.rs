@@ -3,6 +3,7 @@
 use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo, Work};
 use stepwell_components::{DType, Result, bail, ensure};
 
+use super::Binary;
 use super::rules::{self, arity, data_then_indices, give, index_types, one, same_type};
 
 /// `(data, indices)` takes whole slices along an axis.
@@ -96,7 +97,17 @@ impl Operator for GatherNd {
 
 /// `(data, indices, updates)` replaces the slices that [`GatherNd`] would take.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct ScatterNd;
+pub struct ScatterNd {
+    /// How an element and its update combine, if the update does not replace it.
+    pub combine: Option<Binary>,
+}
+
+fn scatter_dtypes(inputs: &[DType], combine: Option<Binary>) -> Result<DTypes> {
+    arity(inputs, 3..=3)?;
+    index_types(&inputs[1..2])?;
+    let operands = [inputs[0], inputs[2]];
+    combine.map_or_else(|| one(same_type(&operands)?), |op| op.dtypes(&operands))
+}
 
 impl Operator for ScatterNd {
     fn name(&self) -> &str {
@@ -104,14 +115,37 @@ impl Operator for ScatterNd {
     }
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
-        arity(inputs, 3..=3)?;
-        index_types(&inputs[1..2])?;
-        one(same_type(&[inputs[0], inputs[2]])?)
+        scatter_dtypes(inputs, self.combine)
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
         let picked = picked_shape(inputs[0].shape, inputs[1].shape, 0)?;
         rules::exact_shape("updates", inputs[2].shape, &picked)?;
+        give(outputs, inputs[0].shape)
+    }
+}
+
+/// `(data, indices, updates)` replaces the elements that [`GatherElements`] would take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ScatterElements {
+    /// The axis that the indices are coordinates on.
+    pub axis: i64,
+    /// How an element and its update combine, if the update does not replace it.
+    pub combine: Option<Binary>,
+}
+
+impl Operator for ScatterElements {
+    fn name(&self) -> &str {
+        "ScatterElements"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        scatter_dtypes(inputs, self.combine)
+    }
+
+    fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
+        GatherElements(self.axis).infer(inputs, &mut Shapes::new())?;
+        rules::exact_shape("updates", inputs[2].shape, inputs[1].shape)?;
         give(outputs, inputs[0].shape)
     }
 }

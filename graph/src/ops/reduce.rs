@@ -5,6 +5,7 @@ use std::ops::Range;
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, ensure};
 
+use super::Binary;
 use super::rules::{self, arity, data_then_indices, float_type, give, numeric_type, one};
 use super::view::steered_after_first;
 
@@ -130,22 +131,30 @@ impl Operator for ArgExtreme {
     }
 }
 
-/// `(data, axis)` gives the running sums along an axis.
+/// `(data, axis)` gives the running sums, products or the like along an axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CumSum {
-    /// Whether each sum leaves out its own element.
+pub struct Accumulate {
+    /// How two elements combine: `Add`, `Mul` or `LogAddExp`.
+    pub combine: Binary,
+    /// Whether each result leaves out its own element.
     pub exclusive: bool,
-    /// Whether the sums run from the end.
+    /// Whether they run from the end.
     pub reverse: bool,
 }
 
-impl Operator for CumSum {
+impl Operator for Accumulate {
     fn name(&self) -> &str {
-        "CumSum"
+        match self.combine {
+            Binary::Add => "CumSum",
+            Binary::Mul => "CumProd",
+            _ => "LogCumSumExp",
+        }
     }
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
-        one(numeric_type(&data_then_indices(inputs, 2..=2)?)?)
+        let is_known = matches!(self.combine, Binary::Add | Binary::Mul | Binary::LogAddExp);
+        ensure!(is_known, Unsupported, "accumulating with {:?} is not supported", self.combine);
+        self.combine.dtypes(&[data_then_indices(inputs, 2..=2)?[0]; 2])
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use stepwell::onnx::OnnxReader;
 use stepwell::onnx::proto::{Attribute, Declaration, Entry, Graph, Model, Node, Tensor as Weight};
 use stepwell::{DType, Dim, Engine, ErrorKind, Tensor};
 use stepwell_tests::{floats, run};
@@ -43,14 +44,18 @@ fn an_operator_means_what_its_opset_says_and_names_are_not_trusted() {
 fn every_unsupported_operator_is_listed_at_once() {
     let foreign = Node { domain: "com.example".into(), ..Node::new("Relu", &["b"], &["y"]) };
     let error = load(
-        graph(vec![Node::new("Det", &["x"], &["a"]), Node::new("Det", &["a"], &["b"]), foreign]),
+        graph(vec![
+            Node::new("ZipMap", &["x"], &["a"]),
+            Node::new("ZipMap", &["a"], &["b"]),
+            foreign,
+        ]),
         17,
     )
     .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_eq!(
         error.to_string(),
-        "unsupported operators:\n  Det (node 'a' and 1 more)\n  com.example.Relu (node 'y')"
+        "unsupported operators:\n  ZipMap (node 'a' and 1 more)\n  com.example.Relu (node 'y')"
     );
 }
 
@@ -58,7 +63,7 @@ fn every_unsupported_operator_is_listed_at_once() {
 fn a_malformed_graph_is_refused_with_the_cause() {
     let relu = |input, output| Node::new("Relu", &[input], &[output]);
     for (nodes, expected) in [
-        (vec![relu("z", "y")], "node 'y' (Relu): 'z' is not defined before it is used"),
+        (vec![relu("z", "y")], "node 'y' (Relu): 'z' is not defined"),
         (vec![relu("x", "y"), relu("x", "y")], "node 'y' (Relu): 'y' is defined twice"),
         (
             vec![Node::new("Add", &["x"], &["y"])],
@@ -178,11 +183,30 @@ fn external_data_loads_from_a_linked_cache_but_never_from_outside() {
     }
 }
 
+/// A row for each domain, and in the default one for each initial.
+fn operator_table(reader: &OnnxReader) -> String {
+    let mut table = String::from("| Domain | Operators |\n|---|---|\n");
+    for domain in reader.domains() {
+        let label = if domain.is_empty() { "default" } else { domain };
+        for row in reader.operators(domain).chunk_by(|a, b| !domain.is_empty() || a[..1] == b[..1])
+        {
+            table += &format!("| {label} | {} |\n", row.join(", "));
+        }
+    }
+    table
+}
+
+/// With `UPDATE_DOCS` set, this writes the table instead.
 #[test]
 fn the_manual_lists_exactly_the_operators_that_are_read() {
-    let manual = include_str!("../../../docs/onnx.md");
-    let section = manual.split("## Operators\n\n").nth(1).unwrap().split("\n\n").next().unwrap();
-    let listed: Vec<&str> =
-        section.split([',', '.']).map(str::trim).filter(|name| !name.is_empty()).collect();
-    assert_eq!(listed, Engine::new().onnx().operators(""));
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/onnx.md");
+    let (manual, table) =
+        (fs::read_to_string(&path).unwrap(), operator_table(Engine::new().onnx()));
+    let start = manual.find("| Domain | Operators |").unwrap();
+    let listed = start..start + manual[start..].find("\n\n").unwrap() + 1;
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return fs::write(path, [&manual[..listed.start], &table, &manual[listed.end..]].concat())
+            .unwrap();
+    }
+    assert_eq!(manual[listed], table, "run: UPDATE_DOCS=1 cargo test --test engine the_manual");
 }

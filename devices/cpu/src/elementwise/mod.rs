@@ -10,7 +10,9 @@ mod typed;
 use stepwell_components::op::TensorInfo;
 use stepwell_components::{DType, Dims, Rounding, elements};
 use stepwell_graph::Backend;
-use stepwell_graph::ops::{Binary, Cast, Chain, Compare, Link, Narrow, Term, Unary, Where};
+use stepwell_graph::ops::{
+    Binary, BitCast, Cast, Chain, Compare, Link, Narrow, Term, Unary, Where,
+};
 
 use crate::InstructionSet;
 use crate::nest::in_order;
@@ -29,6 +31,7 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
         })
         .add_kernel(|&op: &Compare, request| Ok(typed::compare(op, request.dtypes[0])))
         .add_kernel(|_: &Where, request| Ok(typed::select(request.dtypes[1])))
+        .add_kernel(|&BitCast(to): &BitCast, _| Ok(typed::bit_cast(to)))
         .add_kernel(|&op: &Narrow, request| narrow::cast(request.dtypes[0], op))
         .add_kernel(|&Cast(to): &Cast, request| match request.dtypes[0] {
             from if from.is_narrow() || to.is_narrow() => {

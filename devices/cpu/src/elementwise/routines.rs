@@ -160,6 +160,8 @@ pub(super) struct Routines {
     pub cycles: usize,
 }
 
+const BY_ELEMENT: Routines = Routines { patch: by_element, flat: None, cycles: 600 };
+
 /// The routines of `link`. Each row below gives an operator's cost, its arity, a pattern that
 /// binds its attributes, and its value on vectors.
 pub(super) fn select(link: &Link) -> Routines {
@@ -239,6 +241,11 @@ pub(super) fn select(link: &Link) -> Routines {
             Unary::Softplus => routine!(22, map, _, |simd, x| math::softplus(simd, x)),
             Unary::Sin => routine!(10, map, _, |simd, x| math::sine::<S, 0>(simd, x)),
             Unary::Cos => routine!(10, map, _, |simd, x| math::sine::<S, 1>(simd, x)),
+            Unary::Expm1 => routine!(22, map, _, |simd, x| {
+                let half = math::tanh(simd, x * 0.5);
+                x.simd_lt(0.5).select((half + half) / (-half + 1.0), math::exp(simd, x) - 1.0)
+            }),
+            _ => BY_ELEMENT,
         },
         Link::Binary(op, ..) => match op {
             Binary::Add => routine!(1, zip, _, |simd, a, b| a + b),
@@ -247,9 +254,7 @@ pub(super) fn select(link: &Link) -> Routines {
             Binary::Div => routine!(3, zip, _, |simd, a, b| a / b),
             Binary::Max => routine!(1, zip, _, |simd, a, b| math::max::<S>(a, b)),
             Binary::Min => routine!(1, zip, _, |simd, a, b| math::min::<S>(a, b)),
-            Binary::Pow | Binary::Mod | Binary::Fmod => {
-                Routines { patch: by_element, flat: None, cycles: 600 }
-            }
+            _ => BY_ELEMENT,
         },
     }
 }

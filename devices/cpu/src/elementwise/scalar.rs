@@ -1,6 +1,6 @@
 //! What each elementwise operator means on one number of any type.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2};
 
 use bytemuck::Pod;
 use num_traits::AsPrimitive;
@@ -78,6 +78,17 @@ fn real_unary(op: Unary, x: f64) -> f64 {
         Unary::Reciprocal => x.recip(),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),
+        Unary::Tan => x.tan(),
+        Unary::Asin => x.asin(),
+        Unary::Acos => x.acos(),
+        Unary::Atan => x.atan(),
+        Unary::Sinh => x.sinh(),
+        Unary::Cosh => x.cosh(),
+        Unary::Asinh => libm::asinh(x),
+        Unary::Acosh => libm::acosh(x),
+        Unary::Atanh => libm::atanh(x),
+        Unary::Expm1 => x.exp_m1(),
+        Unary::Log1p => x.ln_1p(),
         Unary::Floor => x.floor(),
         Unary::Ceil => x.ceil(),
         Unary::Round => x.round_ties_even(),
@@ -93,6 +104,14 @@ fn real_binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Div => a / b,
         Binary::Pow => a.powf(b),
         Binary::Fmod => a % b,
+        Binary::LogAddExp if a == b => a + LN_2,
+        Binary::LogAddExp => a.max(b) + (-(a - b).abs()).exp().ln_1p(),
+        // The type rule keeps floats from these.
+        Binary::BitAnd
+        | Binary::BitOr
+        | Binary::BitXor
+        | Binary::ShiftLeft
+        | Binary::ShiftRight => f64::NAN,
         Binary::Mod => match a % b {
             0.0 => 0f64.copysign(b),
             rest if (rest < 0.0) != (b < 0.0) => rest + b,
@@ -154,6 +173,11 @@ reals! {
     bf16: bf16::ZERO, bf16::ONE;
 }
 
+/// A negative shift is as one that is too large.
+fn shift(amount: i128) -> u32 {
+    amount.try_into().unwrap_or(u32::MAX)
+}
+
 macro_rules! integers {
     ($($type:ty),+) => {$(
         impl Number for $type {
@@ -204,6 +228,12 @@ macro_rules! integers {
                     },
                     Binary::Max => a.max(b),
                     Binary::Min => a.min(b),
+                    Binary::LogAddExp => real_binary(op, a.as_(), b.as_()).as_(),
+                    Binary::BitAnd => a & b,
+                    Binary::BitOr => a | b,
+                    Binary::BitXor => a ^ b,
+                    Binary::ShiftLeft => a.unbounded_shl(shift(b.into())),
+                    Binary::ShiftRight => a.unbounded_shr(shift(b.into())),
                 })
             }
         }

@@ -114,6 +114,11 @@ pub(super) fn unary(op: Unary, dtype: DType) -> KernelMod {
 }
 
 pub(super) fn binary(op: Binary, dtype: DType) -> KernelMod {
+    let op = match (op, dtype) {
+        (Binary::BitAnd, DType::Bool) => Binary::Min,
+        (Binary::BitOr, DType::Bool) => Binary::Max,
+        _ => op,
+    };
     // The cheap operators get loops of their own, which the compiler vectorises.
     with_element!(dtype, T => match op {
         Binary::Add => zip(|a, b| T::binary(Binary::Add, a, b)),
@@ -151,6 +156,14 @@ fn convert(run: fn(&mut [u8], &[u8])) -> KernelMod {
         run(output, input);
         true
     }))
+}
+
+pub(super) fn bit_cast(to: DType) -> KernelMod {
+    match to {
+        DType::Bool => map(|byte: u8| u8::from(byte != 0)),
+        _ if to.is_narrow() => map(move |byte: u8| to.wrap(byte)),
+        _ => convert(<[u8]>::copy_from_slice),
+    }
 }
 
 pub(super) fn cast(from: DType, to: DType) -> KernelMod {

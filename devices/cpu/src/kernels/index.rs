@@ -3,7 +3,7 @@
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::task::Io;
 use stepwell_components::{DType, Dims, Result, dense_strides, elements, error};
-use stepwell_graph::ops::{Gather, GatherElements, GatherNd, ScatterNd, rules};
+use stepwell_graph::ops::{Gather, GatherElements, GatherNd, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
 use super::view::show;
@@ -17,25 +17,24 @@ pub(super) fn register(backend: &mut Backend) {
         })
         .add_kernel(|&op: &GatherNd, _| {
             Ok(KernelMod::from_fn(move |resize| gather_nd(resize, op.batch_axes)))
-        })
-        .add_kernel(|_: &ScatterNd, _| Ok(KernelMod::from_fn(scatter_nd)));
+        });
 }
 
 /// Input 1 of a task, which holds indices of either width.
 #[derive(Clone, Copy)]
-enum Indices<'a> {
+pub(super) enum Indices<'a> {
     Narrow(&'a [i32]),
     Wide(&'a [i64]),
 }
 
 impl<'a> Indices<'a> {
-    fn of(io: &Io<'a>, dtype: DType) -> Self {
+    pub(super) fn of(io: &Io<'a>, dtype: DType) -> Self {
         if dtype == DType::I32 { Self::Narrow(io.input(1)) } else { Self::Wide(io.input(1)) }
     }
 
     /// Index number `at`, as a position on an axis of `size`.
     #[inline]
-    fn position(self, at: usize, size: usize) -> Result<usize> {
+    pub(super) fn position(self, at: usize, size: usize) -> Result<usize> {
         match self {
             Self::Narrow(indices) => position(indices[at].into(), size),
             Self::Wide(indices) => position(indices[at], size),
@@ -43,7 +42,7 @@ impl<'a> Indices<'a> {
     }
 
     /// The row-major number of the slice whose coordinates are tuple number `at`.
-    fn slice_number(self, at: usize, sizes: &[usize]) -> Result<usize> {
+    pub(super) fn slice_number(self, at: usize, sizes: &[usize]) -> Result<usize> {
         let mut coordinates = (at * sizes.len()..).zip(sizes);
         coordinates.try_fold(0, |number, (at, &size)| Ok(number * size + self.position(at, size)?))
     }
@@ -143,7 +142,7 @@ fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {
 }
 
 /// The sizes of the axes that a tuple of input 1 addresses, and the bytes of the slice it picks.
-fn addressed(resize: &Resize<'_>, batch_axes: usize) -> (Dims, usize) {
+pub(super) fn addressed(resize: &Resize<'_>, batch_axes: usize) -> (Dims, usize) {
     let (data, depth) = (resize.input(0), resize.input(1).shape.last().copied().unwrap_or(0));
     let (sizes, rest) = data.shape[batch_axes..].split_at(depth);
     (Dims::from_slice(sizes), elements(rest) * data.dtype.size())
@@ -157,20 +156,5 @@ fn gather_nd(resize: &mut Resize<'_>, batch_axes: usize) -> Result {
         let indices = Indices::of(io, dtype);
         let pick = |at| Ok(at / per_batch * elements(&sizes) + indices.slice_number(at, &sizes)?);
         take_slices(io.input(0), io.output(), length, pick)
-    })
-}
-
-fn scatter_nd(resize: &mut Resize<'_>) -> Result {
-    let (dtype, (sizes, length)) = (resize.input(1).dtype, addressed(resize, 0));
-    resize.may_overwrite(0);
-    resize.launch(move |io| {
-        let (indices, output) = (Indices::of(io, dtype), io.output::<u8>());
-        if let Some(data) = io.source(0) {
-            output.copy_from_slice(data);
-        }
-        for (at, update) in io.input::<u8>(2).chunks_exact(length).enumerate() {
-            output[indices.slice_number(at, &sizes)? * length..][..length].copy_from_slice(update);
-        }
-        Ok(())
     })
 }

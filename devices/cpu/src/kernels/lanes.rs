@@ -18,7 +18,7 @@ const BATCH_FLOATS: usize = 2048;
 
 /// Takes input 0 with each lane contiguous. Returns the order of its axes, how many of the last
 /// of them make a lane, and the length of a lane.
-fn arrange(resize: &mut Resize<'_>, lane: Lane) -> Result<(Dims, usize, usize)> {
+pub(super) fn arrange(resize: &mut Resize<'_>, lane: Lane) -> Result<(Dims, usize, usize)> {
     let input = resize.input(0);
     let axes = lane.axes(input.shape.len())?;
     let others = input.layout.order(input.shape).into_iter().filter(|axis| !axes.contains(axis));

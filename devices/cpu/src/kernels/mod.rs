@@ -9,11 +9,13 @@ mod index;
 mod lanes;
 mod matmul;
 mod movement;
+mod plain;
 mod pool;
 mod random;
 mod recurrent;
 mod reduce;
 mod resample;
+mod scatter;
 mod select;
 mod top_k;
 mod view;
@@ -42,6 +44,7 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     view::register(backend);
     movement::register(backend);
     index::register(backend);
+    scatter::register(backend);
     select::register(backend);
     fourier::register(backend);
     pool::register(backend, isa);
@@ -63,6 +66,7 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     add_head::<Conv>(backend, isa);
     add_head::<ConvTranspose>(backend, isa);
     add_head::<Normalize>(backend, isa);
+    plain::register(backend);
 }
 
 /// Whether the kernel of `op` can apply a chain to its result.

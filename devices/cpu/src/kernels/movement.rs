@@ -5,7 +5,7 @@ use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
-    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, ShapeOf, Tile, rules,
+    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile, rules,
 };
 
 use crate::copy::{BoxCopy, Side, launch_copy, with_size};
@@ -23,6 +23,15 @@ pub(super) fn register(backend: &mut Backend) {
         .add_kernel(|_: &Tile, _| Ok(KernelMod::from_fn(tile)))
         .add_kernel(|_: &Range, request| {
             Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(range::<T>)))
+        })
+        .add_kernel(|&Require(failure): &Require, _| {
+            Ok(KernelMod::from_fn(move |resize| {
+                resize.launch(move |io| {
+                    ensure!(!io.input::<u8>(1).contains(&0), Invalid, "{failure}");
+                    io.output::<u8>().copy_from_slice(io.input(0));
+                    Ok(())
+                })
+            }))
         })
         .add_kernel(|_: &Gate, _| {
             Ok(KernelMod::from_fn(|resize| {

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{DType, Dims, Layout, Result, elements, with_element};
 use stepwell_graph::Backend;
-use stepwell_graph::ops::{ArgExtreme, Binary, CumSum, Reduce, Reduction, rules};
+use stepwell_graph::ops::{Accumulate, ArgExtreme, Binary, Reduce, Reduction, rules};
 
 use super::typed_kernel;
 use crate::InstructionSet;
@@ -26,7 +26,7 @@ pub(super) fn register(backend: &mut Backend, isa: InstructionSet) {
             })
         })
         .add_kernel(|&op: &ArgExtreme, request| Ok(typed_kernel!(request, op, arg_extreme)))
-        .add_kernel(|&op: &CumSum, request| Ok(typed_kernel!(request, op, running_sum)));
+        .add_kernel(|&op: &Accumulate, request| Ok(typed_kernel!(request, op, accumulate)));
 }
 
 fn reduce_kernel<T: Number>(
@@ -256,19 +256,33 @@ fn arg_extreme<T: Number>(resize: &mut Resize<'_>, op: ArgExtreme) -> Result {
     })
 }
 
-fn running_sum<T: Number>(resize: &mut Resize<'_>, op: CumSum) -> Result {
+fn accumulate<T: Number>(resize: &mut Resize<'_>, op: Accumulate) -> Result {
+    let combine = |op, a, b| T::binary(op, a, b).unwrap_or(a);
+    let identity = if op.combine == Binary::Mul { T::ONE } else { T::LOWEST };
+    match op.combine {
+        // Sums are common, and get loops of their own.
+        Binary::Add => running(resize, op, T::ZERO, move |a, b| combine(Binary::Add, a, b)),
+        other => running(resize, op, identity, move |a, b| combine(other, a, b)),
+    }
+}
+
+fn running<T: Number>(
+    resize: &mut Resize<'_>,
+    op: Accumulate,
+    identity: T,
+    add: impl Fn(T, T) -> T + Send + Sync + 'static,
+) -> Result {
     let shape = resize.input(0).shape;
     let span = Span::along(shape, rules::axis(resize.input(1).integer()?, shape.len())?);
     resize.launch(move |io| {
         let (input, output) = (io.input::<T>(0), io.output::<T>());
         let Span { length, inner } = span;
-        let add = |a, b| T::binary(Binary::Add, a, b).unwrap_or(a);
         let row = |step: usize| if op.reverse { length - 1 - step } else { step } * inner;
         for (input, output) in
             input.chunks_exact(length * inner).zip(output.chunks_exact_mut(length * inner))
         {
             if inner == 1 {
-                let mut sum = T::ZERO;
+                let mut sum = identity;
                 for at in (0..length).map(row) {
                     let before = sum;
                     sum = add(sum, input[at]);
@@ -278,7 +292,7 @@ fn running_sum<T: Number>(resize: &mut Resize<'_>, op: CumSum) -> Result {
             }
             let (first, sums) = (&input[row(0)..][..inner], &mut output[row(0)..][..inner]);
             if op.exclusive {
-                sums.fill(T::ZERO)
+                sums.fill(identity)
             } else {
                 sums.copy_from_slice(first)
             }

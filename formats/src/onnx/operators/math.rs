@@ -1,21 +1,22 @@
-//! Elementwise operators and reductions.
+//! Elementwise operators.
 
-use stepwell_components::{DType, Minifloat, Result, Rounding, bail};
+use stepwell_components::{DType, Minifloat, Result, Rounding};
 use stepwell_graph::ValueId;
-use stepwell_graph::ops::{
-    ArgExtreme, Binary, Cast, Compare, CumSum, Narrow, Reduce, ReduceAxes, Reduction, Unary, Where,
-};
+use stepwell_graph::compose::Expr;
+use stepwell_graph::ops::{Binary, Cast, Compare, Narrow, Unary, Where};
 
+use super::activations::real;
 use super::{Node, Table};
 use crate::onnx::node::required;
 use crate::onnx::tensor::dtype;
 
 pub(super) fn register(table: &mut Table<'_>) {
-    use Unary::{Abs, Ceil, Cos, Erf, Exp, Floor, Log, Neg, Reciprocal, Relu, Round};
-    use Unary::{Sigmoid, Sign, Sin, Softplus, Sqrt, Tanh};
+    use Unary::{Abs, Acos, Acosh, Asin, Asinh, Atan, Atanh, Ceil, Cos, Cosh, Exp, Expm1, Floor};
+    use Unary::{Log, Log1p, Neg, Reciprocal, Relu, Round, Sigmoid, Sign, Sin, Sinh, Softplus};
+    use Unary::{Sqrt, Tan, Tanh};
     for op in [
-        Abs, Ceil, Cos, Erf, Exp, Floor, Log, Neg, Reciprocal, Relu, Round, Sigmoid, Sign, Sin,
-        Softplus, Sqrt, Tanh,
+        Abs, Acos, Acosh, Asin, Asinh, Atan, Atanh, Ceil, Cos, Cosh, Exp, Expm1, Floor, Log, Log1p,
+        Neg, Reciprocal, Relu, Round, Sigmoid, Sign, Sin, Sinh, Softplus, Sqrt, Tan, Tanh,
     ] {
         table.one(&format!("{op:?}"), move |node| node.forward(op));
     }
@@ -47,77 +48,33 @@ pub(super) fn register(table: &mut Table<'_>) {
             node.forward(if node.flag("fmod", false)? { Binary::Fmod } else { Binary::Mod })
         })
         .one("Pow", pow)
-        .one("Not", |node| {
-            let no = node.builder.scalar(false);
-            node.apply(Compare::Equal, &[node.input(0)?, no])
+        .compose("Erf", |node| node.input(0).map(|x| real(x).apply(Unary::Erf).cast(x.dtype())))
+        .formula("Mean", |node| {
+            let terms = node.given();
+            Ok(terms.iter().skip(1).fold(node.input(0)?, |sum, &term| sum + term)
+                / terms.len() as i64)
         })
-        .one("IsNaN", |node| node.apply(Compare::NotEqual, &[node.input(0)?; 2]))
+        .compose("Not", |node| Ok(!node.input(0)?))
+        .compose("IsNaN", |node| {
+            let x = comparable(node.input(0)?);
+            Ok(node.graph.apply(Compare::NotEqual, &[x, x]))
+        })
+        .compose("IsInf", |node| {
+            let x = comparable(node.input(0)?);
+            // Nothing equals NaN.
+            let is = |name, end| {
+                node.flag(name, true).map(|on| x.equal(if on { end } else { f64::NAN }))
+            };
+            Ok(is("detect_negative", f64::NEG_INFINITY)? | is("detect_positive", f64::INFINITY)?)
+        })
         .one("Where", |node| node.forward(Where))
         .one("Clip", clip)
         .one("Cast", |node| convert(node, dtype(required("to", node.int("to")?)?)?))
         .one("CastLike", |node| convert(node, node.dtype(node.input(1)?)));
-    register_activations(table);
-    register_reductions(table);
 }
 
-fn register_activations(table: &mut Table<'_>) {
-    table
-        .one("LeakyRelu", |node| {
-            node.forward(Unary::LeakyRelu(node.float("alpha")?.unwrap_or(0.01)))
-        })
-        .one("HardSigmoid", |node| {
-            node.forward(Unary::HardSigmoid(
-                node.float("alpha")?.unwrap_or(0.2),
-                node.float("beta")?.unwrap_or(0.5),
-            ))
-        })
-        .one("HardSwish", |node| node.forward(Unary::HardSwish))
-        .one("Gelu", |node| match node.text("approximate")?.unwrap_or("none") {
-            "none" => node.forward(Unary::Gelu),
-            "tanh" => node.forward(Unary::GeluTanh),
-            other => bail!(Format, "'{other}' is not an approximation"),
-        })
-        .one("PRelu", |node| {
-            let x = node.input(0)?;
-            let (zero, positive) = (node.number(0.0, x)?, node.apply(Unary::Relu, &[x])?);
-            let negative = node.apply(Binary::Min, &[x, zero])?;
-            let sloped = node.apply(Binary::Mul, &[negative, node.input(1)?])?;
-            node.apply(Binary::Add, &[positive, sloped])
-        });
-}
-
-fn register_reductions(table: &mut Table<'_>) {
-    for reduction in
-        [Reduction::Sum, Reduction::Mean, Reduction::Prod, Reduction::Max, Reduction::Min]
-    {
-        let axes_since = if reduction == Reduction::Sum { 13 } else { 18 };
-        table.one(&format!("Reduce{reduction:?}"), move |node| {
-            reduce(node, node.input(0)?, reduction, axes_since)
-        });
-    }
-    for (name, largest) in [("ArgMax", true), ("ArgMin", false)] {
-        table.one(name, move |node| {
-            let (axis, keep_dims) = (node.int("axis")?.unwrap_or(0), node.flag("keepdims", true)?);
-            node.forward(ArgExtreme {
-                largest,
-                axis,
-                keep_dims,
-                last: node.flag("select_last_index", false)?,
-            })
-        });
-    }
-    table
-        .one("ReduceL2", |node| {
-            let squares = node.apply(Unary::Square, &[node.input(0)?])?;
-            let sum = reduce(node, squares, Reduction::Sum, 18)?;
-            node.apply(Unary::Sqrt, &[sum])
-        })
-        .one("CumSum", |node| {
-            node.forward(CumSum {
-                exclusive: node.flag("exclusive", false)?,
-                reverse: node.flag("reverse", false)?,
-            })
-        });
+fn comparable(x: Expr<'_>) -> Expr<'_> {
+    if x.dtype().is_narrow() { x.cast(DType::F32) } else { x }
 }
 
 fn fold(node: Node<'_, '_, '_>, op: Binary) -> Result<ValueId> {
@@ -130,8 +87,12 @@ fn fold(node: Node<'_, '_, '_>, op: Binary) -> Result<ValueId> {
 fn pow(node: Node<'_, '_, '_>) -> Result<ValueId> {
     let (base, exponent) = (node.input(0)?, node.input(1)?);
     let result = node.dtype(base);
-    let working =
-        if !result.is_float() && node.dtype(exponent).is_float() { DType::F64 } else { result };
+    let working = match (result, node.dtype(exponent)) {
+        (base, exponent) if base == exponent => base,
+        (base, _) if base.is_half() => DType::F32,
+        (base, exponent) if base.is_integer() && exponent.is_float() => DType::F64,
+        (base, _) => base,
+    };
     let operands = [node.cast(base, working)?, node.cast(exponent, working)?];
     let power = node.apply(Binary::Pow, &operands)?;
     node.cast(power, result)
@@ -153,31 +114,10 @@ fn clip(node: Node<'_, '_, '_>) -> Result<ValueId> {
 
 fn convert(node: Node<'_, '_, '_>, to: DType) -> Result<ValueId> {
     let (input, saturate) = (node.input(0)?, node.flag("saturate", true)?);
-    let rounding = match node.text("round_mode")?.unwrap_or("up") {
-        "up" => Rounding::Up,
-        "down" => Rounding::Down,
-        "nearest" => Rounding::Nearest,
-        other => bail!(Format, "'{other}' is not a way to round"),
-    };
+    let ways = [("up", Rounding::Up), ("down", Rounding::Down), ("nearest", Rounding::Nearest)];
+    let rounding = node.choice("round_mode", &ways)?;
     match Minifloat::of(to) {
         Some(_) => node.apply(Narrow { to, saturate, rounding }, &[input]),
         None => node.apply(Cast(to), &[input]),
     }
-}
-
-fn reduce(
-    node: Node<'_, '_, '_>,
-    data: ValueId,
-    reduction: Reduction,
-    axes_since: i64,
-) -> Result<ValueId> {
-    let axes = if node.flag("noop_with_empty_axes", false)? {
-        ReduceAxes::Listed
-    } else {
-        ReduceAxes::ListedOrAll
-    };
-    let op = Reduce { reduction, axes, keep_dims: node.flag("keepdims", true)? };
-    let inputs: Vec<ValueId> =
-        [data].into_iter().chain(node.list("axes", axes_since, 1)?).collect();
-    node.apply(op, &inputs)
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Deserialize;
-use stepwell::{DType, Error, Result, Session, Tensor, TensorView, bail, ensure, error};
+use stepwell::{DType, Error, Result, Session, Tensor, Value, bail, ensure, error};
 
-use crate::inputs::{numbered, read_numbered, views};
+use crate::inputs::{numbered, read_folder, read_numbered, views};
 use crate::options::EngineOptions;
 use crate::progress;
 
@@ -50,7 +50,24 @@ impl Tolerances {
     }
 
     /// Returns the largest difference.
-    fn compare(&self, actual: TensorView<'_>, expected: &Tensor) -> Result<f64> {
+    fn compare_values(&self, actual: &Value, expected: &Value) -> Result<f64> {
+        match (actual, expected) {
+            (Value::Tensor(actual), Value::Tensor(expected)) => self.compare(actual, expected),
+            (Value::Sequence(actual), Value::Sequence(expected)) => {
+                let (count, wanted) = (actual.len(), expected.len());
+                ensure!(count == wanted, Invalid, "expected {wanted} items, got {count}");
+                (0..count).try_fold(0f64, |largest, at| {
+                    let difference = self.compare(&actual[at], &expected[at]);
+                    Ok(largest
+                        .max(difference.map_err(|error| error.context(format_args!("item {at}")))?))
+                })
+            }
+            (Value::Absent, Value::Absent) => Ok(0.0),
+            _ => bail!(Invalid, "expected {expected:?}, got {actual:?}"),
+        }
+    }
+
+    fn compare(&self, actual: &Tensor, expected: &Tensor) -> Result<f64> {
         let (got, wanted) =
             ((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()));
         ensure!(
@@ -62,16 +79,18 @@ impl Tolerances {
             got.0,
             got.1
         );
-        let (values, expected_values) = (actual.to_f64()?, expected.view().to_f64()?);
-        let (dense, size) = (actual.to_tensor()?, got.0.size());
+        let (values, expected_values) = (actual.view().to_f64()?, expected.view().to_f64()?);
+        // ONNX's own runner allows `bf16` two units in its last place.
+        let rtol = self.rtol.max(if got.0 == DType::BF16 { 1.0 / 64.0 } else { 0.0 });
+        let size = got.0.size();
         let (mut largest, mut wrong) = (0f64, Vec::new());
         for (index, (&value, &wanted)) in values.iter().zip(&expected_values).enumerate() {
             let difference = (value - wanted).abs();
             let passes = match got.0.integer_range().is_none() && got.0 != DType::Bool {
-                true if wanted.is_finite() => difference <= self.atol + self.rtol * wanted.abs(),
+                true if wanted.is_finite() => difference <= self.atol + rtol * wanted.abs(),
                 true => value == wanted || value.is_nan() && wanted.is_nan(),
                 false => {
-                    dense.bytes()[index * size..][..size]
+                    actual.bytes()[index * size..][..size]
                         == expected.bytes()[index * size..][..size]
                 }
             };
@@ -149,12 +168,14 @@ fn check_model(folder: &Path, options: &EngineOptions) -> Result<Vec<(String, Re
 }
 
 fn check_case(session: &mut Session, case: &Path, tolerances: &Tolerances) -> Result<f64> {
-    let inputs = read_numbered(case, "input", session.model().inputs())?;
-    let expected = read_numbered(case, "output", session.model().outputs())?;
+    let model = session.model().clone();
+    let inputs = read_folder(case, model.inputs())?;
+    let expected = read_numbered(case, "output", model.outputs())?;
     ensure!(!expected.is_empty(), Invalid, "it has no output_N file");
     let outputs = session.run(views(&inputs, &[], true))?;
-    expected.iter().try_fold(0f64, |largest, (name, expected)| {
-        let difference = tolerances.compare(outputs.get(name)?, expected);
+    expected.iter().try_fold(0f64, |largest, (port, expected)| {
+        let name = &port.name;
+        let difference = tolerances.compare_values(&outputs.value(name)?, expected);
         Ok(largest.max(difference.map_err(|error| error.context(format_args!("output '{name}'")))?))
     })
 }

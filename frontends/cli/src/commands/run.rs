@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use stepwell::{Error, Outputs, Result, TensorView, files};
+use stepwell::{Error, Outputs, Port, Result, TensorView, Value, files};
 
 use crate::inputs::{InputOptions, views};
 use crate::observers::report_overflow;
@@ -42,7 +42,7 @@ pub(crate) fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         bar.inc(1);
         if step + 1 == arguments.steps {
             bar.finish_and_clear();
-            report(arguments, outputs, model.outputs().len(), out)?;
+            report(arguments, outputs, model.outputs(), out)?;
         }
     }
     report_overflow(&mut session)
@@ -51,7 +51,7 @@ pub(crate) fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
 fn report(
     arguments: &Arguments,
     outputs: Outputs<'_>,
-    count: usize,
+    ports: &[Port],
     out: &mut impl Write,
 ) -> Result {
     let mut show = |file: String, name: &str, tensor: TensorView<'_>| {
@@ -60,8 +60,20 @@ fn report(
         }
         Ok::<_, Error>(writeln!(out, "{name}: {}", summarise(tensor)?)?)
     };
-    for (index, (name, tensor)) in outputs.iter().take(count).enumerate() {
-        show(format!("output_{index}.npy"), name, tensor)?;
+    for (index, Port { name, .. }) in ports.iter().enumerate() {
+        match outputs.value(name)? {
+            Value::Tensor(tensor) => show(format!("output_{index}.npy"), name, tensor.view())?,
+            Value::Sequence(items) if !items.is_empty() => {
+                for (at, item) in items.iter().enumerate() {
+                    show(
+                        format!("output_{index}_{at}.npy"),
+                        &format!("{name}[{at}]"),
+                        item.view(),
+                    )?;
+                }
+            }
+            _ => eprintln!("output '{name}' is empty"),
+        }
     }
     for (index, name) in arguments.model.summary.iter().enumerate() {
         match outputs.get(name) {

@@ -1,0 +1,31 @@
+//! A check inside a graph.
+
+use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo};
+use stepwell_components::{DType, Result};
+
+use super::rules::{arity, exact_type, give, one};
+
+/// `(data, condition)` copies the data, and fails the step with this message unless every element
+/// of the condition holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Require(pub &'static str);
+
+impl Operator for Require {
+    fn name(&self) -> &str {
+        "Require"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        arity(inputs, 2..=2)?;
+        exact_type(inputs[1], DType::Bool)?;
+        one(inputs[0])
+    }
+
+    fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
+        give(outputs, inputs[0].shape)
+    }
+
+    fn stays_small(&self) -> bool {
+        true
+    }
+}
