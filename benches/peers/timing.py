@@ -24,7 +24,9 @@ Timer = Callable[[float], float]
 
 
 def build_stepwell() -> Path:
-    """Builds the command, and returns its path."""
+    """Builds the command, and returns its path. STEPWELL names one to use instead."""
+    if "STEPWELL" in os.environ:
+        return Path(os.environ["STEPWELL"])
     command = ["cargo", "build", "--release", "--package=stepwell-cli", "--message-format=json"]
     messages = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
     built = (json.loads(line).get("executable") for line in messages.splitlines())
@@ -49,7 +51,9 @@ def stepwell_timer(binary: Path, model: Path, cases: Sequence[Path], *options: s
     return measure
 
 
-def python_timer(call: Callable[[Feed], object], feeds: Sequence[Feed]) -> Timer:
+def python_timer(
+    call: Callable[[Feed], object], feeds: Sequence[Feed], has_workers: bool = True
+) -> Timer:
     """Times `call` as `stepwell bench` times a step."""
 
     def measure(seconds: float) -> float:
@@ -63,20 +67,26 @@ def python_timer(call: Callable[[Feed], object], feeds: Sequence[Feed]) -> Timer
             times.append(time.perf_counter_ns() - start)
             if len(times) >= 5 and time.perf_counter() > end:
                 break
-        time.sleep(0.1)  # Lets the peer's workers stop spinning before the next one is timed.
+        if has_workers:
+            time.sleep(0.1)  # Lets them stop spinning before the next runtime is timed.
         return statistics.median(times)
 
     return measure
 
 
-def onnxruntime_call(model: Path, threads: int, optimize: bool = True) -> Callable[[Feed], object]:
+def onnxruntime_session(model: Path, threads: int, optimize: bool = True) -> Any:
     """Opens a model in ONNX Runtime."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_call(model: Path, threads: int, optimize: bool = True) -> Callable[[Feed], object]:
+    """The same, as a function of its inputs."""
+    session = onnxruntime_session(model, threads, optimize)
     return lambda feed: session.run(None, feed)
 
 
