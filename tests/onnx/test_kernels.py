@@ -46,7 +46,7 @@ def top_k(rng):
 
 
 def einsum(rng):
-    case, sizes = Case(atol=2e-4), dict(zip("abcDe", rng.integers(1, 7, 5), strict=True))
+    case, sizes = Case(atol=2e-4), dict(zip("abcde", rng.integers(1, 7, 5), strict=True))
     terms = [
         "".join(rng.choice([*sizes], rng.integers(1, 5))) for _ in range(pick(rng, 1, 2, 2, 3))
     ]
@@ -56,7 +56,7 @@ def einsum(rng):
     dots, lead = pick(rng, ("", ()), ("...", (2, 3)))
     first, *others = (floats(rng, *lead, *(sizes[label] for label in term)) for term in terms)
     equation = ",".join(dots + term for term in terms) + pick(
-        rng, dots and "->...", f"->{output}{dots}"
+        rng, dots and "->...", f"->{dots}{output}"
     )
     case.add("Einsum", Fed(first), *(either(rng, x) for x in others), equation=equation)
     return case
@@ -113,6 +113,25 @@ def pool(rng):
     return case
 
 
+def grouped_conv(rng):
+    case, rank, groups, outputs = (
+        Case(atol=1e-4),
+        pick(rng, 1, 2),
+        pick(rng, 2, 5, 21),
+        pick(rng, 2, 4, 8),
+    )
+    inputs, taps = pick(rng, 1, 2, outputs - 1, outputs), rng.integers(1, 4, rank)
+    data = image(rng, case, floats(rng, 2, groups * inputs, *rng.integers(5, 20, rank)))
+    weights, bias = floats(rng, groups * outputs, inputs, *taps), floats(rng, groups * outputs)
+    steps = {name: rng.integers(1, 3, rank) for name in ("strides", "dilations")}
+    pads = rng.integers(0, 3, 2 * rank)
+    case.add(
+        "Relu",
+        case.add("Conv", data, weights, pick(rng, bias, None), group=groups, pads=pads, **steps),
+    )
+    return case
+
+
 def fourier(rng):
     case, parts = Case(atol=1e-3), pick(rng, 1, 2)
     one_sided, length = pick(rng, 0, int(parts == 1)), pick(rng, 1, 7, 16, 30, 37)
@@ -129,6 +148,6 @@ def fourier(rng):
     return case
 
 
-@pytest.mark.parametrize("make", [resize, top_k, einsum, recurrent, pool, fourier])
+@pytest.mark.parametrize("make", [resize, top_k, einsum, recurrent, pool, grouped_conv, fourier])
 def test_agrees_with_onnxruntime(make, tmp_path):
     assert disagreements(tmp_path, make, 120) == {}

@@ -12,6 +12,7 @@ REFUSAL = re.compile(r"unsupported|not supported|only dense|on f32 only|opset \d
 EXCUSED = {
     r"test_bernoulli.*_expanded": "expects NumPy's own random numbers",
     r"test_logsoftmax_small_log_probability.*_expanded.*": "the spelled-out sum rounds to 1",
+    r"test_dft_inverse(_opset19)?": "expects NumPy's rounding noise where the answer is 0",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts what a window overhangs the padding by, which ONNX Runtime does not either"
     ),

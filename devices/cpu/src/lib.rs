@@ -9,6 +9,7 @@ mod matrix;
 mod nest;
 mod parts;
 mod product;
+mod quantized;
 mod runtime;
 mod simd;
 mod workers;
@@ -26,8 +27,10 @@ pub fn backend(isa: InstructionSet) -> Backend {
     let mut backend = Backend::default();
     elementwise::register(&mut backend, isa);
     kernels::register(&mut backend, isa);
+    quantized::register(&mut backend, isa);
     backend.add_kernel(|op: &Custom, _| Ok(op.kernel()));
     backend.add_rewrite(rewrite::fuse_chains);
     backend.add_rewrite(|graph| rewrite::fuse_tails(graph, kernels::takes_tail));
+    backend.add_rewrite(rewrite::fuse_quantized_chains);
     backend
 }

@@ -35,7 +35,7 @@ impl IntegerProduct {
     /// Whether `conv` has groups, with so few terms in a sum that integers would gain nothing.
     /// `f32` then holds each sum exactly.
     pub fn is_narrow(conv: &Conv, weights: &[usize]) -> bool {
-        conv.groups > 1 && elements(weights.get(1..).unwrap_or_default()) <= 256
+        conv.groups > 1 && elements(weights.get(1..).unwrap_or_default()) <= 64
     }
 }
 
@@ -98,14 +98,16 @@ impl Operator for IntegerProduct {
 ///
 /// The codes are `[columns, blocks, bytes]` of `u8`, low bits first. The scales and the zeros are
 /// `[columns, blocks]` of `f32`, and the zeros may be one number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockMatMul {
     /// The bits of a code: 2, 4 or 8.
     pub bits: usize,
-    /// The codes in a block, a multiple of 16.
+    /// The codes in a block, a multiple of 16 up to 65,536.
     pub block: usize,
     /// The length of a column.
     pub depth: usize,
+    /// Whether each block of a row may be rounded to 8 bits first, which is faster.
+    pub rounds_input: bool,
 }
 
 impl BlockMatMul {
@@ -134,7 +136,9 @@ impl Operator for BlockMatMul {
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 4..=4)?;
         let Self { bits, block, .. } = *self;
-        let is_known = matches!(bits, 2 | 4 | 8) && block > 0 && block.is_multiple_of(16);
+        let is_known = matches!(bits, 2 | 4 | 8)
+            && (16..=1 << 16).contains(&block)
+            && block.is_multiple_of(16);
         ensure!(is_known, Unsupported, "blocks of {block} codes of {bits} bits are not supported");
         exact_type(inputs[1], DType::U8)?;
         one(exact_type(same_type(&[inputs[0], inputs[2], inputs[3]])?, DType::F32)?)

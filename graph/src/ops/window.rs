@@ -62,6 +62,7 @@ impl AxisWindow {
         Self { input: 1, output: 1, taps: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 
     /// The distance from the first tap to past the last.
+    #[inline]
     pub fn span(&self) -> usize {
         (self.taps - 1) * self.dilation + 1
     }

@@ -43,7 +43,7 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
 
 /// The order in which to lay out a result of `shape`: that of its first full-size input, so that
 /// a channels-last tensor stays so and can be overwritten in place.
-fn result_order(shape: &[usize], inputs: &[TensorInfo<'_>]) -> Dims {
+pub(crate) fn result_order(shape: &[usize], inputs: &[TensorInfo<'_>]) -> Dims {
     let is_full = |input: &&TensorInfo<'_>| {
         input.shape == shape && input.layout.extent(shape) >= elements(shape)
     };

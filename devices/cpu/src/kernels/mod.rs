@@ -9,6 +9,7 @@ mod index;
 mod lanes;
 mod matmul;
 mod movement;
+mod narrow_groups;
 mod plain;
 mod pool;
 mod random;
@@ -27,8 +28,8 @@ use stepwell_components::{Result, bail};
 use stepwell_graph::ops::{Conv, ConvTranspose, Fused, MatMul, Normalize};
 use stepwell_graph::{Backend, KernelRequest};
 
-use crate::InstructionSet;
 use crate::head::{self, Head};
+use crate::{InstructionSet, quantized};
 
 /// The kernel that resizes with `$plan::<T>(resize, $op)`, where `T` is the type of input 0.
 macro_rules! typed_kernel {
@@ -71,7 +72,11 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
 
 /// Whether the kernel of `op` can apply a chain to its result.
 pub(crate) fn takes_tail(op: &Op) -> bool {
-    op.is::<MatMul>() || op.is::<Conv>() || op.is::<ConvTranspose>() || op.is::<Normalize>()
+    op.is::<MatMul>()
+        || op.is::<Conv>()
+        || op.is::<ConvTranspose>()
+        || op.is::<Normalize>()
+        || quantized::is_head(op)
 }
 
 fn add_head<T: Operator + Clone>(backend: &mut Backend, isa: InstructionSet) {
@@ -81,11 +86,19 @@ fn add_head<T: Operator + Clone>(backend: &mut Backend, isa: InstructionSet) {
 }
 
 fn make_head(isa: InstructionSet, op: &Op, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
+    if let Some(head) = quantized::head(isa, op, request) {
+        return head;
+    }
     head::require_f32(request)?;
     if op.is::<MatMul>() {
         matmul::head(isa, request)
     } else if let Some(op) = op.downcast() {
-        conv::head(isa, op, request)
+        match request.constants[1]
+            .is_some_and(|weights| narrow_groups::suits(isa, op, weights.shape()))
+        {
+            true => narrow_groups::head(isa, op, request),
+            false => conv::head(isa, op, request),
+        }
     } else if let Some(op) = op.downcast() {
         conv_transpose::head(isa, op, request)
     } else if let Some(op) = op.downcast() {

@@ -135,6 +135,17 @@ impl Placed<'_> {
         );
     }
 
+    /// The distance in the input between the windows of this pixel and the next, if the next
+    /// `count` are in one line and have all the taps of its last axis.
+    #[inline(always)]
+    pub(super) fn shift_over(&self, count: usize) -> Option<usize> {
+        let (window, first) = (&self.geometry.0[2], self.position[2]);
+        let last = first + count - 1;
+        let is_inside = first * window.stride >= window.before
+            && last * window.stride + window.span() <= window.before + window.input;
+        (is_inside && last < window.output).then_some(window.stride)
+    }
+
     /// The number of taps on the input, or on the input and its padding.
     #[inline(always)]
     pub(super) fn count(&self, with_padding: bool) -> usize {

@@ -5,6 +5,7 @@
 //! is compiled without the instruction set, and runs fifty times slower with no other symptom.
 #![expect(unsafe_code, reason = "vector loads and stores through raw pointers")]
 
+pub(crate) mod bytes;
 pub(crate) mod math;
 
 use std::fmt;

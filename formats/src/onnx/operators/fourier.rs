@@ -1,6 +1,6 @@
 //! Fourier transforms.
 
-use stepwell_components::{DType, Result};
+use stepwell_components::Result;
 use stepwell_graph::ValueId;
 use stepwell_graph::ops::{Binary, Dft, Frames, Reshape, ShapeOf};
 
@@ -15,8 +15,8 @@ fn dft(node: Node<'_, '_, '_>) -> Result<ValueId> {
         Dft { inverse: node.flag("inverse", false)?, one_sided: node.flag("onesided", false)? };
     let axis = if node.opset() < 20 { node.int("axis")?.unwrap_or(1) } else { -2 };
     let axis = node.optional(2).unwrap_or_else(|| node.builder.scalar(axis));
-    let steering: Vec<_> = [axis].into_iter().chain(node.optional(1)).collect();
-    transform(node, op, node.input(0)?, &steering)
+    let inputs: Vec<_> = [node.input(0)?, axis].into_iter().chain(node.optional(1)).collect();
+    node.apply(op, &inputs)
 }
 
 fn stft(node: Node<'_, '_, '_>) -> Result<ValueId> {
@@ -33,22 +33,5 @@ fn stft(node: Node<'_, '_, '_>) -> Result<ValueId> {
         frames = node.apply(Binary::Mul, &[frames, window])?;
     }
     let axis = node.builder.scalar(2i64);
-    transform(
-        node,
-        Dft { inverse: false, one_sided: node.flag("onesided", true)? },
-        frames,
-        &[axis],
-    )
-}
-
-fn transform(
-    node: Node<'_, '_, '_>,
-    op: Dft,
-    signal: ValueId,
-    steering: &[ValueId],
-) -> Result<ValueId> {
-    let dtype = node.dtype(signal);
-    let wide = if dtype.size() < 4 { node.cast(signal, DType::F32)? } else { signal };
-    let result = node.apply(op, &[&[wide], steering].concat())?;
-    node.cast(result, dtype)
+    node.apply(Dft { inverse: false, one_sided: node.flag("onesided", true)? }, &[frames, axis])
 }

@@ -18,6 +18,7 @@ mod matrices;
 mod microsoft;
 mod norms;
 mod pool;
+mod quantized;
 mod random;
 mod recurrent;
 mod reductions;
@@ -57,6 +58,7 @@ pub(super) fn register(reader: &mut OnnxReader) {
     microsoft::register(table);
     norms::register(table);
     pool::register(table);
+    quantized::register(table);
     random::register(table);
     recurrent::register(table);
     reductions::register(table);

@@ -43,7 +43,7 @@ pub(super) fn average(node: Node<'_, '_, '_>) -> Result<Pool> {
 fn max_pool(node: Node<'_, '_, '_>) -> Result<Vec<ValueId>> {
     let (pool, column_major) = (pool(node, Pooling::Max)?, node.flag("storage_order", false)?);
     let (data, dtype) = (node.input(0)?, node.dtype(node.input(0)?));
-    let real = if dtype.size() < 4 { node.cast(data, DType::F32)? } else { data };
+    let real = if dtype.size() == 1 { node.cast(data, DType::F32)? } else { data };
     let largest = node.apply(pool.clone(), &[real])?;
     let mut outputs = vec![node.cast(largest, dtype)?];
     if node.output_count() > 1 {

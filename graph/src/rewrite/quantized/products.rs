@@ -78,8 +78,9 @@ pub(super) fn fuse(editor: &mut Editor, node: &Node) -> Result<Option<ValueId>> 
 fn by_blocks(editor: &mut Editor, left: ValueId, weights: &Weights) -> Result<Option<ValueId>> {
     let ([codes, scales, zeros], down) = (&weights.tensors, usize::from(weights.is_transposed));
     let (dtype, depth, columns) = (codes.dtype(), codes.shape()[down], codes.shape()[1 - down]);
-    let op = BlockMatMul { bits: dtype.bits(), block: weights.block, depth };
-    let fits = weights.axis == Some(down) && op.block.is_multiple_of(16) && op.block <= depth;
+    let op = BlockMatMul { bits: dtype.bits(), block: weights.block, depth, rounds_input: false };
+    let fits =
+        weights.axis == Some(down) && op.block.is_multiple_of(16) && op.block <= depth.min(1 << 16);
     let Some(range) = dtype.integer_range().filter(|_| fits && dtype.size() == 1) else {
         return Ok(None);
     };

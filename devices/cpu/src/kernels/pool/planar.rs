@@ -9,12 +9,10 @@ use super::{combine, identity};
 use crate::InstructionSet;
 use crate::kernels::window::taps_on_input;
 use crate::parts::for_each_part;
-use crate::simd::{
-    Floats, MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, read, splat, write,
-};
+use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, read, write};
 
 /// The lines that are combined before any is read again, by which time their stores are done.
-const BATCH: usize = 8;
+const BATCH: usize = 16;
 
 /// Whether lines are long enough to fill vectors, and not mostly padding.
 pub(super) fn suits(line: &AxisWindow) -> bool {
@@ -115,15 +113,14 @@ impl Planes<'_> {
                     _ => (plane + 1, 0, 0),
                 };
             }
-            let combined = lines.chunks(self.length).zip(divisors);
-            for (results, (line, count)) in batch.chunks_mut(width.output).zip(combined) {
-                for_each_vector!(S, width.output, |at, lanes| {
-                    let mut result = self.across::<S, MAX>(simd, &line[at * width.stride..]);
-                    if !MAX {
-                        result *= read(simd, scales, at, lanes) * count.recip();
-                    }
-                    write(simd, result, results, at, lanes);
-                });
+            let sources = (&*lines, &*scales, &divisors);
+            // With constants, the usual windows need no loop.
+            match (width.taps, width.stride, width.dilation) {
+                (2, 2, 1) => self.across::<S, MAX>(simd, [2, 2, 1], sources, batch),
+                (3, 2, 1) => self.across::<S, MAX>(simd, [3, 2, 1], sources, batch),
+                (taps, stride, gap) => {
+                    self.across::<S, MAX>(simd, [taps, stride, gap], sources, batch)
+                }
             }
         }
     }
@@ -142,37 +139,75 @@ impl Planes<'_> {
             let layer =
                 plane * depth.input + z * depth.stride + tap * depth.dilation - depth.before;
             let source = &self.input[(layer * height.input + top) * width..];
-            for_each_vector!(S, width, |at, count| {
-                let mut result = read(simd, source, at, count);
-                for row in 1..rows.len() {
-                    result = combine::<S, MAX>(result, read(simd, source, row * gap + at, count));
-                }
-                if tap > layers.start {
-                    result = combine::<S, MAX>(result, read(simd, line, at, count));
-                }
-                write(simd, result, line, at, count);
-            });
+            let is_first = tap == layers.start;
+            match rows.len() {
+                2 if is_first => combine_rows::<S, MAX>(simd, (source, gap), (2, true), line),
+                3 if is_first => combine_rows::<S, MAX>(simd, (source, gap), (3, true), line),
+                rows => combine_rows::<S, MAX>(simd, (source, gap), (rows, is_first), line),
+            }
         }
     }
 
-    /// A vector of results, whose first window starts `line`.
+    /// Fills lines of results from padded lines, the scale of each column and each line's divisor.
     #[inline(always)]
-    fn across<S: Simd, const MAX: bool>(&self, simd: S, line: &[f32]) -> Floats<S> {
-        let (AxisWindow { taps, stride, dilation, .. }, lanes) =
-            (self.windows[2], Floats::<S>::LEN);
-        let mut result = splat(simd, identity(self.pooling));
-        for at in (0..taps).map(|tap| tap * dilation) {
-            let values = match stride {
-                1 => read(simd, line, at, lanes),
-                2 => read(simd, line, at, lanes).unzip_low(read(simd, line, at + lanes, lanes)),
-                _ => Floats::<S>::from_fn(
-                    simd,
-                    #[inline(always)]
-                    |lane| line[at + lane * stride],
-                ),
-            };
-            result = combine::<S, MAX>(result, values);
+    fn across<S: Simd, const MAX: bool>(
+        &self,
+        simd: S,
+        [taps, stride, dilation]: [usize; 3],
+        (lines, scales, divisors): (&[f32], &[f32], &[f32; BATCH]),
+        output: &mut [f32],
+    ) {
+        let (width, lanes) = (self.windows[2].output, Floats::<S>::LEN);
+        for (index, results) in output.chunks_mut(width).enumerate() {
+            let scale = divisors[index].recip();
+            for_each_vector!(S, width, |at, count| {
+                let line = &lines[index * self.length + at * stride..]
+                    [..lanes * stride + (taps - 1) * dilation];
+                let mut result = spaced(simd, line, stride);
+                for tap in 1..taps {
+                    result =
+                        combine::<S, MAX>(result, spaced(simd, &line[tap * dilation..], stride));
+                }
+                if !MAX {
+                    result *= read(simd, scales, at, lanes) * scale;
+                }
+                write(simd, result, results, at, count);
+            });
         }
-        result
+    }
+}
+
+/// Combines `rows` lines that are `gap` apart into `line`, and with it unless they are the first.
+#[inline(always)]
+fn combine_rows<S: Simd, const MAX: bool>(
+    simd: S,
+    (source, gap): (&[f32], usize),
+    (rows, is_first): (usize, bool),
+    line: &mut [f32],
+) {
+    for_each_vector!(S, line.len(), |at, count| {
+        let mut result = read(simd, source, at, count);
+        for row in 1..rows {
+            result = combine::<S, MAX>(result, read(simd, source, row * gap + at, count));
+        }
+        if !is_first {
+            result = combine::<S, MAX>(result, read(simd, line, at, count));
+        }
+        write(simd, result, line, at, count);
+    });
+}
+
+/// A vector of the elements that are `stride` apart.
+#[inline(always)]
+fn spaced<S: Simd>(simd: S, line: &[f32], stride: usize) -> Floats<S> {
+    let lanes = Floats::<S>::LEN;
+    match stride {
+        1 => read(simd, line, 0, lanes),
+        2 => read(simd, line, 0, lanes).unzip_low(read(simd, line, lanes, lanes)),
+        _ => Floats::<S>::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| line[lane * stride],
+        ),
     }
 }
