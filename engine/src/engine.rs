@@ -9,6 +9,7 @@ use bevy_ecs::prelude::{Component, Entity, In, InMut, World};
 use stepwell_components::entities::SourceNode;
 use stepwell_components::{Error, Result, catch_panic, error};
 use stepwell_cpu::InstructionSet;
+use stepwell_formats::mindir::MindirReader;
 use stepwell_formats::onnx::OnnxReader;
 use stepwell_graph::{Backend, Graph};
 use stepwell_systems::{AddedSystem, Extensions, Launch, Outcome, Position, WatchedNode};
@@ -35,6 +36,7 @@ type Setup = Arc<dyn Fn(&mut World) + Send + Sync>;
 pub struct Engine {
     runtimes: Arc<RuntimeManager>,
     onnx: Arc<OnnxReader>,
+    mindir: Arc<MindirReader>,
     backends: AHashMap<String, Arc<Backend>>,
     pub(crate) extensions: Extensions,
     pub(crate) rewrites: Vec<Rewrite>,
@@ -49,6 +51,7 @@ impl Engine {
         let mut engine = Self {
             runtimes,
             onnx,
+            mindir: Arc::new(MindirReader::standard()),
             backends: AHashMap::new(),
             extensions: Extensions::default(),
             rewrites: Vec::new(),
@@ -155,19 +158,35 @@ impl Engine {
         Arc::make_mut(&mut self.onnx)
     }
 
+    /// The MindIR reader, to add primitives to.
+    pub fn mindir(&mut self) -> &mut MindirReader {
+        Arc::make_mut(&mut self.mindir)
+    }
+
     /// The manager of device runtimes.
     pub fn runtimes(&self) -> &Arc<RuntimeManager> {
         &self.runtimes
     }
 
-    /// Reads an ONNX model, with its external data.
+    /// Reads an ONNX or MindIR model, with its external data.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        Ok(self.model(self.onnx.read_file(path.as_ref())?))
+        let path = path.as_ref();
+        let is_mindir = MindirReader::recognizes_file(path);
+        Ok(self.model(if is_mindir {
+            self.mindir.read_file(path)
+        } else {
+            self.onnx.read_file(path)
+        }?))
     }
 
-    /// Reads an ONNX model from memory.
+    /// Reads an ONNX or MindIR model from memory.
     pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        Ok(self.model(self.onnx.read_bytes(bytes)?))
+        let is_mindir = MindirReader::recognizes(bytes);
+        Ok(self.model(if is_mindir {
+            self.mindir.read_bytes(bytes)
+        } else {
+            self.onnx.read_bytes(bytes)
+        }?))
     }
 
     /// Makes a model of a graph.

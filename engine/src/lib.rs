@@ -48,7 +48,7 @@ pub use stepwell_components::port::{Dim, Form, Port};
 pub use stepwell_components::{DType, Element, Error, ErrorKind, Result};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;
-pub use stepwell_formats::{files, onnx};
+pub use stepwell_formats::{files, mindir, onnx};
 pub use stepwell_graph::{
     Graph, GraphBuilder, LoopBody, LoopResults, ValueId, Weight, compose, ops,
 };

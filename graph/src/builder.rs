@@ -173,18 +173,48 @@ impl GraphBuilder {
         mut side: impl FnMut(&mut Self, bool) -> Result<Vec<ValueId>>,
     ) -> Result<Vec<ValueId>> {
         let gate = self.apply(Gate, &[condition])?;
-        let mut build = |when| {
-            self.within(Scope::Branch(gate, when), |builder| {
-                let results = side(builder, when)?;
-                results.iter().try_for_each(|&result| builder.visible(result).map(drop))?;
-                Ok(results)
-            })
-        };
+        let mut build = |when| self.side(gate, when, |builder| side(builder, when));
         let (taken, otherwise) = (build(true)?, build(false)?);
         let (count, other) = (taken.len(), otherwise.len());
         ensure!(count == other, Invalid, "one branch has {count} results and the other {other}");
-        let merge = |(a, b)| Ok(self.push_unchecked(Merge, &[gate, a, b])?[0]);
-        taken.into_iter().zip(otherwise).map(merge).collect()
+        taken.into_iter().zip(otherwise).map(|(a, b)| self.merge(gate, a, b)).collect()
+    }
+
+    /// Adds nodes that run only if `gate`, the result of a [`Gate`], is `when`. With
+    /// [`merge`](Self::merge), it makes a branch whose results are known only after both sides.
+    pub fn side<T>(
+        &mut self,
+        gate: ValueId,
+        when: bool,
+        build: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.visible(gate)?;
+        self.within(Scope::Branch(gate, when), build)
+    }
+
+    /// The value of whichever [`side`](Self::side) of `gate` runs.
+    pub fn merge(&mut self, gate: ValueId, taken: ValueId, otherwise: ValueId) -> Result<ValueId> {
+        for (value, when) in [(taken, true), (otherwise, false)] {
+            self.side(gate, when, |builder| builder.visible(value).map(drop))?;
+        }
+        Ok(self.push_unchecked(Merge, &[gate, taken, otherwise])?[0])
+    }
+
+    /// Runs `build`, and takes back the nodes and constants that it added if it gives nothing. It
+    /// must declare no input, output or weight.
+    pub fn attempt<T>(
+        &mut self,
+        build: impl FnOnce(&mut Self) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let (values, nodes, sources) =
+            (self.graph.values.len(), self.graph.nodes.len(), self.graph.sources.len());
+        let result = build(self)?;
+        if result.is_none() {
+            self.graph.values.truncate(values);
+            self.graph.nodes.truncate(nodes);
+            Arc::make_mut(&mut self.graph.sources).truncate(sources);
+        }
+        Ok(result)
     }
 
     /// Adds a `Loop` of at most `trips` iterations, which is entered only if `enter` holds.

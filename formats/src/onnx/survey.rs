@@ -1,13 +1,12 @@
 //! Looks over a model before it is read: for operators with no rule, and for functions that expand
 //! too far.
 
-use std::collections::BTreeMap;
-
 use ahash::AHashMap;
-use stepwell_components::{Result, bail, ensure};
+use stepwell_components::{Result, ensure};
 
 use super::reader::name_of;
 use super::{OnnxReader, canonical, proto};
+use crate::unknown::UnknownOperators;
 
 /// How deep subgraphs and calls of functions may nest, together.
 const MOST_DEPTH: usize = 48;
@@ -51,8 +50,7 @@ struct Survey<'a, 'm> {
     rules: &'a OnnxReader,
     functions: &'a Functions<'m>,
     measured: AHashMap<Key<'m>, Extent>,
-    /// For each operator with no rule, how many nodes have it and the name of the first.
-    unknown: BTreeMap<String, (usize, &'m str)>,
+    unknown: UnknownOperators<'m>,
 }
 
 /// Refuses a model that cannot be read. One error lists every operator that has no rule.
@@ -61,22 +59,15 @@ pub(super) fn check<'m>(
     functions: &Functions<'m>,
     graph: &'m proto::Graph,
 ) -> Result {
-    let mut survey =
-        Survey { rules, functions, measured: AHashMap::new(), unknown: BTreeMap::new() };
+    let mut survey = Survey {
+        rules,
+        functions,
+        measured: AHashMap::new(),
+        unknown: UnknownOperators::default(),
+    };
     let fits = survey.measure(&graph.nodes, 0)?.expanded <= MOST_EXPANDED;
     ensure!(fits, Unsupported, "its functions expand to over {MOST_EXPANDED} nodes");
-    if survey.unknown.is_empty() {
-        return Ok(());
-    }
-    let line = |(operator, (count, first)): (&String, &(usize, &str))| match count {
-        1 => format!("\n  {operator} (node '{first}')"),
-        _ => format!("\n  {operator} (node '{first}' and {} more)", count - 1),
-    };
-    bail!(
-        Unsupported,
-        "unsupported operators:{}",
-        survey.unknown.iter().map(line).collect::<String>()
-    )
+    survey.unknown.refuse("operators")
 }
 
 fn check_depth(depth: usize) -> Result {
@@ -116,7 +107,7 @@ impl<'m> Survey<'_, 'm> {
                         ["", operator, _] => operator.to_owned(),
                         [domain, operator, _] => format!("{domain}.{operator}"),
                     };
-                    self.unknown.entry(name).or_insert((0, name_of(node))).0 += 1;
+                    self.unknown.add(name, name_of(node));
                 }
             }
         }

@@ -1,17 +1,15 @@
 //! ONNX's tensors and their types.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use bytemuck::{Pod, cast_slice};
-use stepwell_components::{Buffer, DType, Error, Result, Tensor, elements, ensure, error};
+use stepwell_components::{DType, Result, Tensor, elements, ensure, error};
 use stepwell_graph::ops::rules::sizes;
 
 use super::node::required;
 use super::proto;
 use crate::packing::{packed_size, unpack};
-use crate::stream;
+use crate::{external, stream};
 
 /// ONNX's number for a type.
 pub(super) fn type_code(dtype: DType) -> i32 {
@@ -111,7 +109,6 @@ fn low_bytes<T: Pod>(values: &[T], dtype: DType) -> Vec<u8> {
         .collect()
 }
 
-/// The data is copied, not mapped: a mapped file that is later cut short would kill the host.
 fn read_external(
     tensor: &proto::Tensor,
     dtype: DType,
@@ -127,9 +124,6 @@ fn read_external(
     };
     let location =
         entry("location").ok_or_else(|| error!(Format, "its external data has no location"))?;
-    let owner = owner.ok_or_else(|| {
-        error!(Format, "its data is in '{location}', so the model must be loaded from its path")
-    })?;
     let (offset, bytes) = (number("offset")?.unwrap_or(0), packed_size(dtype, shape)? as u64);
     let length = number("length")?.filter(|&length| length > 0).unwrap_or(bytes);
     ensure!(
@@ -137,39 +131,10 @@ fn read_external(
         Format,
         "{dtype} {shape:?} needs {bytes} bytes, but its length is {length}"
     );
-
-    let read = || {
-        let mut file = File::open(locate(location, owner)?)?;
-        let size = file.metadata()?.len();
-        ensure!(
-            offset.saturating_add(bytes) <= size,
-            Format,
-            "it has {size} bytes, too few for {bytes} at {offset}"
-        );
-        let mut data = Buffer::lasting(bytes as usize)?;
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut data)?;
-        if dtype.bits() < 8 {
-            unpack(dtype, shape, &data)
-        } else {
-            Tensor::from_buffer(dtype, shape, data)
-        }
-    };
-    read().map_err(|error: Error| error.context(format_args!("external data '{location}'")))
-}
-
-/// Finds external data, which must be a file under the model's folder. Hugging Face's cache links
-/// both files into one store, so the folder that the model really is in counts too.
-fn locate(location: &str, model: &Path) -> Result<PathBuf> {
-    let stays_inside = Path::new(location)
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(stays_inside, Format, "it is outside the model's folder");
-    let folder = std::path::absolute(model)?.with_file_name("");
-    let (path, real_folder) =
-        (folder.join(location).canonicalize()?, model.canonicalize()?.with_file_name(""));
-    let is_inside = path.starts_with(folder.canonicalize()?) || path.starts_with(real_folder);
-    ensure!(is_inside, Format, "it links to outside the model's folder");
-    ensure!(path.is_file(), Format, "it is not a file");
-    Ok(path)
+    let data = external::read(owner, location, offset, bytes)?;
+    if dtype.bits() < 8 {
+        unpack(dtype, shape, &data)
+    } else {
+        Tensor::from_buffer(dtype, shape, data)
+    }
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use stepwell::files::{read_tensors, read_value};
 use stepwell::{
-    DType, Dim, Error, Form, Port, Result, Tensor, TensorView, Value, bail, bf16, ensure, error,
-    f16,
+    DType, Dim, Error, Form, Model, Port, Result, Tensor, TensorView, Value, bail, bf16, ensure,
+    error, f16,
 };
 
 use crate::options::split_at_port;
@@ -43,13 +43,14 @@ impl InputOptions {
     }
 
     /// One set of inputs or more. Seeded ones leave out those that are `carried`.
-    pub(crate) fn read(&self, ports: &[Port], carried: &[&str]) -> Result<Vec<Named>> {
+    pub(crate) fn read(&self, model: &Model, carried: &[&str]) -> Result<Vec<Named>> {
+        let ports = model.inputs();
         if self.input.is_empty() && self.inputs.is_empty() {
             return Ok(vec![self.seeded(ports, carried)?]);
         }
         let mut named = Named::new();
         for argument in &self.input {
-            named.extend(read_argument(argument, ports)?);
+            named.extend(read_argument(argument, model)?);
         }
         let with_folder = |folder: &PathBuf| {
             let mut tensors = read_folder(folder, ports)?;
@@ -117,10 +118,12 @@ fn random_tensor(dtype: DType, shape: &[usize], random: &mut fastrand::Rng) -> R
     Ok(tensor)
 }
 
-/// Reads `NAME=FILE`, or a `FILE` whose tensors have the names of inputs.
-fn read_argument(argument: &str, ports: &[Port]) -> Result<Named> {
-    if let Some((name, file)) = split_at_port(argument, ports) {
-        let port = ports.iter().find(|port| *port.name == *name);
+/// Reads `NAME=FILE`, or a `FILE` whose tensors have the names of inputs or weights.
+fn read_argument(argument: &str, model: &Model) -> Result<Named> {
+    let (ports, weights) = (model.inputs(), model.weights().iter().map(|weight| &weight.port));
+    let named: Vec<Port> = ports.iter().chain(weights).cloned().collect();
+    if let Some((name, file)) = split_at_port(argument, &named) {
+        let port = named.iter().find(|port| *port.name == *name);
         return match port {
             Some(port) => split(port, &read_port(Path::new(file), port)?),
             None => Ok(vec![(name.to_owned(), read_one(Path::new(file), name)?)]),

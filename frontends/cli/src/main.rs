@@ -1,6 +1,7 @@
 //! The `stepwell` command. It exits with 0 when done, 1 if a model, an input or a check failed,
 //! and 2 on wrong usage.
 
+mod batches;
 mod commands;
 mod inputs;
 mod observers;
@@ -15,7 +16,7 @@ use clap::Parser;
 
 use crate::commands::{bench, check, devices, inspect, profile, run};
 
-/// Runs, checks, times and inspects ONNX models.
+/// Runs, checks, times and inspects ONNX and MindIR models.
 #[derive(Parser)]
 #[command(name = "stepwell", version)]
 enum Command {

@@ -97,7 +97,7 @@ impl EngineOptions {
 /// A model, with what is carried and pinned in it.
 #[derive(Args)]
 pub(crate) struct ModelOptions {
-    /// An ONNX file
+    /// An ONNX or MindIR file
     model: PathBuf,
     /// Feed an output back as an input from each step to the next
     #[arg(long, value_name = "OUTPUT=INPUT", value_parser = pair)]

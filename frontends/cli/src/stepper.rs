@@ -35,7 +35,7 @@ impl<'a> Stepper<'a> {
         (session, carried): (Session, Vec<&'a str>),
         inputs: &InputOptions,
     ) -> Result<Self> {
-        let sets = inputs.read(session.model().inputs(), &carried)?;
+        let sets = inputs.read(session.model(), &carried)?;
         Ok(Self { session, carried, sets, steps: 0 })
     }
 

@@ -122,7 +122,7 @@ impl<'c> Expr<'c> {
     }
 
     /// Permutes the axes: each of the result is that one of this value.
-    pub fn transpose<const N: usize>(self, axes: [i64; N]) -> Self {
+    pub fn transpose(self, axes: impl Into<Vec<i64>>) -> Self {
         self.apply(Transpose::To(axes.into()))
     }
 

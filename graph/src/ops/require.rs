@@ -1,7 +1,7 @@
-//! A check inside a graph.
+//! Checks inside a graph.
 
-use stepwell_components::op::{DTypes, Operator, Shapes, TensorInfo};
-use stepwell_components::{DType, Result};
+use stepwell_components::op::{DTypes, Effect, Operator, Shapes, TensorInfo};
+use stepwell_components::{DType, Result, bail};
 
 use super::rules::{arity, exact_type, give, one};
 
@@ -27,5 +27,28 @@ impl Operator for Require {
 
     fn stays_small(&self) -> bool {
         true
+    }
+}
+
+/// Fails, with this message, any step that takes the branch that it is on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fail(pub String);
+
+impl Operator for Fail {
+    fn name(&self) -> &str {
+        "Fail"
+    }
+
+    fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
+        arity(inputs, 0..=0)?;
+        one(DType::Bool)
+    }
+
+    fn infer(&self, _: &[TensorInfo<'_>], _: &mut Shapes) -> Result {
+        bail!(Invalid, "{}", self.0)
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::WritesState
     }
 }

@@ -7,6 +7,7 @@ mod devices;
 mod dump;
 mod failures;
 mod fusion;
+mod mindir;
 mod observers;
 mod onnx;
 mod overlap;

@@ -6,6 +6,7 @@ use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
     Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile, rules,
+    rules::Fail,
 };
 
 use crate::copy::{BoxCopy, Side, launch_copy, with_size};
@@ -33,6 +34,8 @@ pub(super) fn register(backend: &mut Backend) {
                 })
             }))
         })
+        // Its shape rule fails, so no plan ever has it.
+        .add_kernel(|_: &Fail, _| Ok(KernelMod::from_fn(|_| Ok(()))))
         .add_kernel(|_: &Gate, _| {
             Ok(KernelMod::from_fn(|resize| {
                 write(resize, &[u8::from(resize.input(0).integer()? != 0)])

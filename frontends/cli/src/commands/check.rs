@@ -5,17 +5,18 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Deserialize;
-use stepwell::{DType, Error, Result, Session, Tensor, Value, bail, ensure, error};
+use stepwell::{DType, Error, Result, Session, Tensor, Value, bail, ensure, error, files};
 
 use crate::inputs::{numbered, read_folder, read_numbered, views};
 use crate::options::EngineOptions;
 use crate::progress;
 
-const MODEL_FILE: &str = "model.onnx";
+const MODEL_FILES: [&str; 2] = ["model.onnx", "model.mindir"];
+const STATE_FILE: &str = "state.safetensors";
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Folders that hold model.onnx and test_data_set_N, or folders of such folders
+    /// Folders that hold model.onnx or model.mindir and test_data_set_N, or folders of such folders
     #[arg(required = true, value_name = "DIR")]
     folders: Vec<PathBuf>,
     #[command(flatten)]
@@ -108,20 +109,25 @@ impl Tolerances {
     }
 }
 
+fn model_file(folder: &Path) -> Option<PathBuf> {
+    MODEL_FILES.iter().map(|name| folder.join(name)).find(|path| path.exists())
+}
+
 /// `folder` if it holds a model, or else its subfolders that do.
 fn model_folders(folder: &Path) -> Result<Vec<PathBuf>> {
-    if folder.join(MODEL_FILE).exists() {
+    if model_file(folder).is_some() {
         return Ok(vec![folder.to_owned()]);
     }
     let entries =
         folder.read_dir().map_err(|error| Error::from(error).context(folder.display()))?;
     let mut found = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    found.retain(|path| path.join(MODEL_FILE).exists());
+    found.retain(|path| model_file(path).is_some());
     ensure!(
         !found.is_empty(),
         Invalid,
-        "{}: there is no {MODEL_FILE} in it or its subfolders",
-        folder.display()
+        "{}: there is no {} in it or its subfolders",
+        folder.display(),
+        MODEL_FILES.join(" or ")
     );
     found.sort();
     Ok(found)
@@ -158,13 +164,31 @@ pub(crate) fn check(arguments: &Arguments, out: &mut impl Write) -> Result {
 fn check_model(folder: &Path, options: &EngineOptions) -> Result<Vec<(String, Result<f64>)>> {
     let (tolerances, cases) = (Tolerances::read(folder)?, numbered(folder, "test_data_set")?);
     ensure!(!cases.is_empty(), Invalid, "it has no test_data_set_N folder");
-    let mut session = options.open(&folder.join(MODEL_FILE))?;
+    let mut session = options.open(&model_file(folder).unwrap_or_default())?;
     let check = |(number, case): (usize, PathBuf)| {
         let label =
             tolerances.cases.get(number).map_or_else(|| format!("case {number}"), String::clone);
         (format!("{} ({label})", folder.display()), check_case(&mut session, &case, &tolerances))
     };
-    Ok(cases.into_iter().map(check).collect())
+    let (mut results, state): (Vec<_>, _) =
+        (cases.into_iter().map(check).collect(), folder.join(STATE_FILE));
+    if state.exists() {
+        results.push((
+            format!("{} (state)", folder.display()),
+            check_state(&mut session, &state, &tolerances),
+        ));
+    }
+    Ok(results)
+}
+
+/// Compares the weights that the cases have left with those in a file.
+fn check_state(session: &mut Session, path: &Path, tolerances: &Tolerances) -> Result<f64> {
+    files::read_safetensors(path)?.iter().try_fold(0f64, |largest, (name, expected)| {
+        let actual =
+            session.state(name)?.ok_or_else(|| error!(Invalid, "'{name}' has no state"))?;
+        let difference = tolerances.compare(&actual, expected);
+        Ok(largest.max(difference.map_err(|error| error.context(format_args!("weight '{name}'")))?))
+    })
 }
 
 fn check_case(session: &mut Session, case: &Path, tolerances: &Tolerances) -> Result<f64> {

@@ -137,7 +137,7 @@ pub(crate) fn inspect(arguments: &Arguments, out: &mut impl Write) -> Result {
     let run = |sets: Vec<_>| {
         sets.iter().try_for_each(|set| session.run(views(set, &carried, true)).map(drop))
     };
-    let memory = match arguments.inputs.read(model.inputs(), &carried).and_then(run) {
+    let memory = match arguments.inputs.read(&model, &carried).and_then(run) {
         Ok(()) => Some(session.memory()),
         Err(error) if arguments.inputs.is_given() => return Err(error),
         Err(error) => {

@@ -1,12 +1,14 @@
 //! `stepwell run`
 
 use std::io::Write;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
 use stepwell::{Error, Outputs, Port, Result, TensorView, Value, files};
 
-use crate::inputs::{InputOptions, views};
+use crate::batches::Batches;
+use crate::inputs::InputOptions;
 use crate::observers::report_overflow;
 use crate::options::ModelOptions;
 use crate::progress;
@@ -19,9 +21,18 @@ pub(crate) struct Arguments {
     /// Write the last step's outputs here as output_N.npy, and its summaries as summary_N.npy
     #[arg(long, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// The number of steps
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    steps: u64,
+    /// The number of steps [default: 1, or with --batch one for each batch]
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Give each step the next N rows of the inputs, starting again when they run out
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
+    /// Start from the weights and the carried state in this safetensors file
+    #[arg(long, value_name = "FILE")]
+    load_state: Option<PathBuf>,
+    /// Write the weights and the carried state to this safetensors file after the last step
+    #[arg(long, value_name = "FILE")]
+    save_state: Option<PathBuf>,
     #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
@@ -31,19 +42,44 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     let (mut session, carried) = arguments.model.open()?;
     let model = session.model().clone();
-    let sets = arguments.inputs.read(model.inputs(), &carried)?;
+    if let Some(path) = &arguments.load_state {
+        session.restore_state(path)?;
+    }
+    let sets = arguments.inputs.read(&model, &carried)?;
+    let fed: Vec<&Port> =
+        model.inputs().iter().filter(|port| !carried.contains(&&*port.name)).collect();
+    let cut =
+        |set| arguments.batch.map_or(Ok(Batches::whole(set)), |size| Batches::new(set, &fed, size));
+    let sets = sets.iter().map(cut).collect::<Result<Vec<_>>>()?;
+    let round = sets.iter().flat_map(|set| (0..set.count()).map(move |number| (set, number)));
+    let steps =
+        arguments.steps.unwrap_or(arguments.batch.map_or(1, |_| round.clone().count() as u64));
     if let Some(folder) = &arguments.output {
         std::fs::create_dir_all(folder)
             .map_err(|error| Error::from(error).context(folder.display()))?;
     }
-    let bar = progress::bar(arguments.steps, "steps");
-    for (step, set) in (0..arguments.steps).zip(sets.iter().cycle()) {
-        let outputs = session.run(views(set, &carried, step == 0))?;
+    // What is given for a state only starts it.
+    let updated = model.weights().iter().filter(|weight| weight.is_updated());
+    let states: Vec<&str> = updated.map(|weight| &*weight.port.name).chain(carried).collect();
+    let bar = progress::bar(steps, "steps");
+    for (step, (set, number)) in (0..steps).zip(round.cycle()) {
+        let inputs =
+            set.get(number)?.into_iter().filter(|(name, _)| step == 0 || !states.contains(name));
+        let outputs = session.run(inputs)?;
+        if !bar.is_hidden()
+            && let Ok(loss) = outputs.get("loss").and_then(|loss| loss.to_f64())
+            && let [loss] = loss[..]
+        {
+            bar.set_message(format!("steps, loss {loss:.4}"));
+        }
         bar.inc(1);
-        if step + 1 == arguments.steps {
+        if step + 1 == steps {
             bar.finish_and_clear();
             report(arguments, outputs, model.outputs(), out)?;
         }
+    }
+    if let Some(path) = &arguments.save_state {
+        session.save_state(path)?;
     }
     report_overflow(&mut session)
 }
