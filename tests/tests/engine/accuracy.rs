@@ -126,11 +126,11 @@ pub(crate) fn with_constant_and_input(
 fn winograd_agrees_with_direct_convolution() {
     let (mut random, mut differing) = (fastrand::Rng::with_seed(0), 0);
     for isa in InstructionSet::available().cycle().take(90) {
-        let (taps, lines) = ([3, 5, 7][random.usize(..3)], [1, 1, 3][random.usize(..3)]);
+        let (taps, lines) = ([3, 4, 5, 7, 8, 11][random.usize(..6)], [1, 1, 3][random.usize(..3)]);
         let (channels, filters, width) = (
             random.usize(32..50),
             random.usize(32..80),
-            random.usize(40..if lines == 1 { 900 } else { 150 }),
+            random.usize(60..if lines == 1 { 900 } else { 150 }),
         );
         let window = ops::Window {
             strides: vec![random.usize(1..3), 1],

@@ -1,8 +1,9 @@
 //! Products and convolutions with constant weights, against the same in `f64` or done plainly.
 
 use stepwell::cpu::InstructionSet;
-use stepwell::{Engine, SessionOptions, Tensor, bf16, ops};
-use stepwell_tests::{floats, function, noise, run};
+use stepwell::ops::{self, Binary, Lane, Transpose, Unary};
+use stepwell::{DType, Engine, Graph, SessionOptions, Tensor, bf16, f16};
+use stepwell_tests::{assert_close, floats, function, graph, noise, run, unfused};
 
 use crate::accuracy::with_constant_and_input;
 
@@ -39,19 +40,22 @@ fn engines() -> impl Iterator<Item = Engine> {
 #[test]
 fn constant_weights_are_as_accurate_as_the_plain_product() {
     type Change = fn(usize, usize, f32) -> f32;
-    let cases: [(&str, Change, Change); 6] = [
+    let cases: [(&str, Change, Change); 7] = [
         ("noise", |_, _, x| x, |_, _, w| w),
         ("positive rows", |_, _, x| x.max(0.0), |_, _, w| w / 50.0),
         ("positive operands", |_, _, x| x + 5.0, |_, _, w| w + 1.0),
         ("outliers", |_, k, x| if k % 97 == 5 { x * 1e3 } else { x }, |_, _, w| w),
-        ("half width", |_, _, x| x, |_, _, w| bf16::from_f32(w).into()),
+        ("f16", |_, _, x| x, |_, _, w| f16::from_f32(w / 8.0).into()),
+        ("bf16", |_, _, x| x, |_, _, w| bf16::from_f32(w).into()),
         (
             "every scale",
             |row, _, x| x * 10f32.powi(row as i32 % 7 * 5 - 14),
             |_, column, w| w * 10f32.powi(2 - column as i32 % 17),
         ),
     ];
-    for [rows, depth, columns] in [[1, 331, 250], [13, 769, 95], [43, 128, 193], [7, 1540, 64]] {
+    for [rows, depth, columns] in
+        [[1, 331, 250], [13, 769, 95], [43, 128, 193], [7, 1540, 64], [75, 200, 96], [6, 211, 3]]
+    {
         for (name, change_left, change_right) in cases {
             let left = matrix([rows, depth], 0, change_left);
             let right = matrix([depth, columns], 1, change_right);
@@ -147,4 +151,113 @@ fn convolutions_with_constant_filters_agree_with_direct_ones() {
             assert!((got - wanted).abs() <= 1e-5 * size, "case {case}: {got} for {wanted}");
         }
     }
+}
+
+fn convolution(strides: [usize; 2], dilation: usize, pads: [usize; 4], groups: usize) -> ops::Conv {
+    let (dilations, padding) = (vec![1, dilation], ops::Padding::Explicit(pads.into()));
+    ops::Conv { window: ops::Window { strides: strides.into(), dilations, padding }, groups }
+}
+
+#[test]
+fn an_infinity_reaches_only_the_windows_that_have_it() {
+    for (taps, size) in [([3, 3], [21, 22]), ([1, 7], [1, 201]), ([1, 3], [1, 201])] {
+        let mut x = noise(&[1, 33, size[0], size[1]], 0);
+        x.as_mut_slice().unwrap()[size[0] * size[1] * 5 / 2] = f32::INFINITY;
+        for engine in engines() {
+            let (conv, weights) =
+                (convolution([1, 1], 1, [0; 4], 1), noise(&[35, 33, taps[0], taps[1]], 1));
+            let [fast, direct] = with_constant_and_input(&engine, conv, &x, &weights);
+            let infinite = values(&fast).iter().filter(|x| x.is_infinite());
+            assert_eq!(infinite.count(), 35 * taps[0] * taps[1]);
+            for (got, wanted) in values(&fast).iter().zip(values(&direct)) {
+                assert!(got == wanted || (got - wanted).abs() < 1e-4, "{got} for {wanted}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_depthwise_convolution_is_a_dense_one_with_diagonal_filters() {
+    let mut random = fastrand::Rng::with_seed(2);
+    for engine in engines().collect::<Vec<_>>().iter().cycle().take(150) {
+        let (channels, taps) = (random.usize(2..90), [random.usize(1..4), random.usize(1..11)]);
+        let (strides, dilation) =
+            ([random.usize(1..3), random.usize(1..4)], [1, 1, 2][random.usize(..3)]);
+        let pads = [(); 4].map(|()| random.usize(..5));
+        let x = noise(&[2, channels, random.usize(3..6), random.usize(19..45)], 0);
+        let (own, count) = (noise(&[channels, 1, taps[0], taps[1]], 1), taps[0] * taps[1]);
+        let dense = matrix([channels, channels * count], 0, |filter, at, _| {
+            if at / count == filter { values(&own)[filter * count + at % count] } else { 0.0 }
+        });
+        let dense = dense.reshape(&[channels, channels, taps[0], taps[1]]).unwrap();
+        let [depthwise, _] = with_constant_and_input(
+            engine,
+            convolution(strides, dilation, pads, channels),
+            &x,
+            &own,
+        );
+        let [_, direct] =
+            with_constant_and_input(engine, convolution(strides, dilation, pads, 1), &x, &dense);
+        assert_close(&depthwise, &direct);
+    }
+}
+
+/// The first output of `graph`, fused and not, on each instruction set.
+fn fused_and_not(graph: &Graph, inputs: &[&Tensor]) -> Vec<[Tensor; 2]> {
+    let both = |engine: Engine| {
+        let model = engine.model(graph.clone());
+        [SessionOptions::default(), unfused()]
+            .map(|options| run(&mut model.session_with(options).unwrap(), inputs).remove(0))
+    };
+    engines().map(both).collect()
+}
+
+#[test]
+fn finishing_in_registers_changes_no_bit() {
+    let conv = |groups| convolution([1, 1], 1, [1; 4], groups).into();
+    let cases: [(stepwell::extend::Op, &[usize], &[usize]); 4] = [
+        (ops::MatMul.into(), &[19, 21], &[21, 21]),
+        (ops::MatMul.into(), &[19, 803], &[803, 803]),
+        (conv(1), &[2, 37, 17, 19], &[37, 37, 3, 3]),
+        (conv(37), &[2, 37, 17, 19], &[37, 1, 3, 3]),
+    ];
+    for (head, shape, weights) in cases {
+        for last in [Unary::Relu, Unary::Clip(-0.5, 2.0), Unary::Tanh] {
+            let block = function(|builder, x| {
+                let (weights, other) =
+                    (builder.constant(noise(weights, 1)), builder.constant(noise(shape, 2)));
+                let sum = builder.apply(head.clone(), &[x, weights])?;
+                let sum = builder.apply(Binary::Add, &[sum, other])?;
+                let sum = builder.apply(Binary::Add, &[x, sum])?;
+                let active = builder.apply(last, &[sum])?;
+                builder.apply(Binary::Mul, &[active, other])
+            });
+            for [fused, plain] in fused_and_not(&block, &[&noise(shape, 0)]) {
+                assert!(fused == plain, "{head:?} with {last:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn long_attention_agrees_with_its_parts() {
+    let inputs = ["query", "key", "value", "mask"].map(|name| (name, DType::F32));
+    let attention = graph(inputs, |builder, [query, key, value, mask]| {
+        let (order, swap) = (Transpose::To(vec![0, 1, 2]), Transpose::To(vec![0, 2, 1]));
+        let [query, value] =
+            [builder.apply(order.clone(), &[query])?, builder.apply(order, &[value])?];
+        let key = builder.apply(swap, &[key])?;
+        let scores = builder.apply(ops::MatMul, &[query, key])?;
+        let masked = builder.apply(Binary::Add, &[scores, mask])?;
+        let weights =
+            builder.apply(ops::Softmax { lane: Lane::Along(-1), log: false }, &[masked])?;
+        Ok(vec![builder.apply(ops::MatMul, &[weights, value])?])
+    });
+    let mask =
+        matrix([131, 805], 0, |row, key, x| if key > 7 * row { f32::NEG_INFINITY } else { x });
+    let operands = [noise(&[2, 131, 65], 1), noise(&[2, 805, 65], 2), noise(&[2, 805, 63], 3)];
+    let results = fused_and_not(&attention, &[&operands[0], &operands[1], &operands[2], &mask]);
+    // The last instruction set is the portable one, whose products are all plain.
+    let [_, plain] = &results[results.len() - 1];
+    results.iter().flatten().for_each(|result| assert_close(result, plain));
 }

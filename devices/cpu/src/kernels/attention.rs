@@ -16,14 +16,14 @@ use crate::InstructionSet;
 use crate::head::{Tail, require_f32};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packing, Product, Start, unpacked};
+use crate::product::{Axis, Packing, VaryingProduct, unpacked};
 use crate::simd::{
     MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, keep_first, math, read, splat,
     write,
 };
 
-/// The queries whose scores are held at once.
-const BAND: usize = 48;
+/// The most queries whose scores are held at once.
+const BAND: usize = 32;
 
 pub(super) fn kernel(
     isa: InstructionSet,
@@ -98,8 +98,9 @@ struct Head<'a> {
 
 /// The two products, for a band of queries.
 struct Packed {
-    scores: Product,
-    mix: Product,
+    scores: VaryingProduct,
+    mix: VaryingProduct,
+    band: usize,
 }
 
 fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
@@ -126,9 +127,11 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
     let sizes =
         Sizes { op, queries, keys, depth, query_stride, key_stride, value_stride, mask_strides };
 
+    let band = queries.div_ceil(queries.div_ceil(BAND)).next_multiple_of(8).min(queries);
     let in_place = queries <= unpacked::MOST_ROWS && depth_stride == 1 && width_stride == 1;
     let packed = (!in_place && keys > 0).then(|| {
-        let product = |packing, stride| Product::plain(isa, packing, queries.min(BAND), stride);
+        let product =
+            |packing, stride| VaryingProduct::strided(isa, packing, (band, stride), queries);
         let key =
             Packing::new(isa, Axis::strided(depth, depth_stride), Axis::strided(keys, key_stride));
         let value = Packing::new(
@@ -136,9 +139,9 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
             Axis::strided(keys, value_stride),
             Axis::strided(width, width_stride),
         );
-        Packed { scores: product(key, query_stride), mix: product(value, keys) }
+        Packed { scores: product(key, query_stride), mix: product(value, keys), band }
     });
-    let scratch = packed.as_ref().map_or(keys, |packed| packed.length() + queries.min(BAND) * keys);
+    let scratch = packed.as_ref().map_or(keys, |packed| packed.length() + band * keys);
     let count = elements(batch);
     let blocks = resize
         .split((count * queries.max(8)).saturating_mul(keys) / 80 * (depth + width + 32), count);
@@ -178,7 +181,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
 
 impl Packed {
     fn length(&self) -> usize {
-        self.scores.packing.length() + self.mix.packing.length()
+        self.scores.workspace() + self.mix.workspace()
     }
 
     fn attend(
@@ -189,28 +192,28 @@ impl Packed {
         scratch: &mut [f32],
         result: &mut Matrix<'_>,
     ) {
-        let (key, rest) = scratch.split_at_mut(self.scores.packing.length());
-        let (value, scores) = rest.split_at_mut(self.mix.packing.length());
-        self.scores.packing.pack(head.key, key);
-        self.mix.packing.pack(head.value, value);
+        let mut scores = scratch;
+        let mut key = self.scores.prepare(head.key, &mut scores);
+        let mut value = self.mix.prepare(head.value, &mut scores);
         let plain = (&Tail::default(), (0, 0));
-        for top in (0..sizes.queries).step_by(BAND) {
-            let rows = BAND.min(sizes.queries - top);
+        for top in (0..sizes.queries).step_by(self.band) {
+            let rows = self.band.min(sizes.queries - top);
             let query = head.query.get(top * sizes.query_stride..).unwrap_or_default();
-            self.scores.run(
-                &SerialStream,
-                (query, key, Start::Zero),
-                Matrix::new(scores, rows, sizes.keys),
-                plain,
-            );
+            key.run(&SerialStream, query, Matrix::new(scores, rows, sizes.keys), plain);
             let mut scales = [0.0; BAND];
-            let lanes = scores.chunks_exact_mut(sizes.keys).zip(&mut scales[..rows]);
-            dispatch!(isa, simd => for (row, (lane, scale)) in (top..).zip(lanes) {
-                *scale = weigh(simd, sizes, head, row, lane);
+            let (lanes, factors) = (&mut scores[..rows * sizes.keys], &mut scales);
+            dispatch!(isa, simd => {
+                // Each pass covers all the rows, so that short ones need not wait for each other.
+                for (row, lane) in lanes.chunks_exact_mut(sizes.keys).enumerate() {
+                    factors[row] = mask(simd, sizes, head, top + row, lane);
+                }
+                for (lane, factor) in lanes.chunks_exact_mut(sizes.keys).zip(factors) {
+                    *factor = weigh(simd, sizes.op, *factor, lane);
+                }
             });
             let mut part = result.part(top..top + rows, 0..result.columns());
             let whole = part.part(0..rows, 0..part.columns());
-            self.mix.run(&SerialStream, (scores, value, Start::Zero), whole, plain);
+            value.run(&SerialStream, scores, whole, plain);
             dispatch!(isa, simd => for (row, &scale) in scales[..rows].iter().enumerate() {
                 multiply(simd, part.row(row), scale);
             });
@@ -225,9 +228,9 @@ fn multiply<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
     });
 }
 
-/// Turns the scores of query number `row` into weights, but for a factor, which it returns.
+/// Scales and masks the scores of query number `row`, and returns the largest.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &mut [f32]) -> f32 {
+fn mask<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &mut [f32]) -> f32 {
     let ([down, across], scale) = (sizes.mask_strides, sizes.op.scale);
     let mask = head.mask.map_or(&[0.0][..], |mask| &mask[row * down..]);
     // A NaN may be missed here, but then spoils the sum.
@@ -238,14 +241,20 @@ fn weigh<S: Simd>(simd: S, sizes: &Sizes, head: &Head<'_>, row: usize, scores: &
         peak = peak.max(keep_first(simd, score, count, f32::NEG_INFINITY));
         write(simd, score, scores, at, count);
     });
-    let (peak, mut sum) = (peak.reduce_max(), splat(simd, 0.0));
+    peak.reduce_max()
+}
+
+/// Turns masked scores into weights, but for a factor, which it returns.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, op: Attention, peak: f32, scores: &mut [f32]) -> f32 {
+    let mut sum = splat(simd, 0.0);
     for_each_vector!(S, scores.len(), |at, count| {
         let weight = math::exp_of_negative(simd, read(simd, scores, at, count) - peak);
         sum += keep_first(simd, weight, count, 0.0);
         write(simd, weight, scores, at, count);
     });
     let factor = sum.reduce_sum().recip();
-    if factor.is_nan() && sizes.op.zero_nan {
+    if factor.is_nan() && op.zero_nan {
         scores.fill(0.0);
         return 1.0;
     }
@@ -264,7 +273,8 @@ fn attend_in_place(
         if !scores.is_empty() {
             let query = &head.query[row * sizes.query_stride..][..sizes.depth];
             unpacked::by_columns(simd, query, (head.key, sizes.key_stride), scores);
-            scale = weigh(simd, sizes, head, row, scores);
+            let peak = mask(simd, sizes, head, row, scores);
+            scale = weigh(simd, sizes.op, peak, scores);
         }
         unpacked::by_rows(simd, scores, (head.value, sizes.value_stride), result.row(row));
         multiply(simd, result.row(row), scale);

@@ -1,21 +1,23 @@
 //! Convolution, as a product that reads each window of a channels-last image where it lies.
 
+mod image;
+
 use std::sync::Arc;
 
 use stepwell_components::kernel::Resize;
 use stepwell_components::task::Io;
-use stepwell_components::{DType, Dims, Layout, Result, byte_size, elements};
+use stepwell_components::{Dims, Layout, Result, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{AxisWindow, Conv};
 
-use super::window::{Geometry, taps_on_input};
+use self::image::Image;
+use super::window::Geometry;
 use super::{depthwise, winograd};
 use crate::InstructionSet;
-use crate::copy::{BoxCopy, Side};
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::Matrix;
-use crate::nest::{Nest, channels_last, in_order};
-use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Stowed, Weights};
+use crate::nest::channels_last;
+use crate::product::{Axis, Packed, Packing, Product, Rows, Start, Stowed, Weights};
 
 struct ConvHead {
     isa: InstructionSet,
@@ -98,8 +100,12 @@ impl Head for ConvHead {
         match &self.filters {
             Filters::Packed(filters) if self.op.groups == 1 => {
                 let filter = winograd::Filter { isa, direct: filters, has_bias };
-                if let Some(plan) = filter.plan(resize, shape, &windows)? {
-                    return Ok(plan);
+                if let Some(attempt) = filter.plan(resize, shape, &windows)? {
+                    let layout = Layout::packed(input.shape, &channels_last(shape.len()));
+                    let direct =
+                        self.direct(resize, shape, layout.strides(input.shape), &windows)?;
+                    resize.require(0, layout);
+                    return Ok(attempt.or_else(direct));
                 }
             }
             Filters::Plain(weights) if is_depthwise(&self.op, filter) => {
@@ -109,20 +115,27 @@ impl Head for ConvHead {
             }
             _ => {}
         }
+        let strides = resize.accept(0).strides();
+        self.direct(resize, shape, strides, &windows)
+    }
+}
 
-        let image = Image::new(resize, &windows)?;
+impl ConvHead {
+    /// Plans one product for each group, on an input that has these `strides`.
+    fn direct(
+        &self,
+        resize: &mut Resize<'_>,
+        shape: &[usize],
+        strides: Dims,
+        windows: &[AxisWindow],
+    ) -> Result<Plan> {
+        let (isa, has_bias, filter) = (self.isa, self.has_bias, resize.input(1).shape);
+        let (packing, image) =
+            (packing(isa, &self.op, filter), Image::new(resize, strides, windows)?);
         let (groups, channels, width) = (self.op.groups, filter[1], packing.columns.length);
-        let sizes: Dims =
-            [shape[0]].into_iter().chain(windows.iter().map(|window| window.output)).collect();
-        let steps =
-            windows.iter().zip(&image.strides[2..]).map(|(window, stride)| window.stride * stride);
-        let starts = Nest::new(
-            &sizes,
-            &in_order(sizes.len()),
-            &[[image.strides[0]].into_iter().chain(steps).collect()],
-        );
-        let (runs, rows) = (image.runs(&windows, channels), elements(&sizes));
-        let (order, padded) = (channels_last(shape.len()), image.padded_length());
+        let (starts, runs) = (image.starts(shape[0], windows), image.runs(windows, channels));
+        let (rows, order, padded) =
+            (elements(shape) / shape[1], channels_last(shape.len()), image.workspace());
         let groups = Groups { count: groups, channels, rows, width, has_bias };
         match &self.filters {
             Filters::Packed(filters) => {
@@ -131,7 +144,7 @@ impl Head for ConvHead {
                 let workspace = product.workspace() + padded;
                 let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
                     let (scratch, rest) = workspace.split_at_mut(product.workspace());
-                    let pixels = image.get(io.input(0), rest);
+                    let pixels = image.get(io.stream(), io.input(0), rest);
                     groups.for_each(io, pixels, output, |operands, result, column| {
                         product.run((io.stream(), scratch), operands, result, (tail, (0, column)));
                     });
@@ -145,7 +158,7 @@ impl Head for ConvHead {
                 let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
                     let mut workspace = &mut *workspace;
                     let packed = weights.get(&packing, io.input(1), &mut workspace);
-                    let pixels = image.get(io.input(0), workspace);
+                    let pixels = image.get(io.stream(), io.input(0), workspace);
                     groups.for_each(io, pixels, output, |(left, group, start), result, column| {
                         let operands = (left, packing.matrix(packed, group), start);
                         product.run(io.stream(), operands, result, (tail, (0, column)));
@@ -186,98 +199,5 @@ impl Groups {
             let operands = (&pixels[group * self.channels..], group, start);
             multiply(operands, output.part(0..self.rows, columns), group * self.width);
         }
-    }
-}
-
-/// The taps along one axis that reach the input from some position. The others add only zeros.
-fn live_taps(window: &AxisWindow) -> std::ops::Range<usize> {
-    let first = taps_on_input(window, window.output - 1).start;
-    first..taps_on_input(window, 0).end.max(first)
-}
-
-/// The input as the product reads it: in place, or copied into the workspace with its padding.
-struct Image {
-    strides: Dims,
-    /// The padding that is left out at the start of each spatial axis, since no live tap reads it.
-    skipped: Dims,
-    padded: Option<Padded>,
-}
-
-struct Padded {
-    copy: BoxCopy,
-    length: usize,
-    /// For each spatial axis, the runs of zeros at its two ends.
-    borders: Vec<BoxCopy>,
-}
-
-impl Image {
-    fn new(resize: &mut Resize<'_>, windows: &[AxisWindow]) -> Result<Self> {
-        let input = resize.accept(0);
-        let (mut shape, mut lead, mut skipped) =
-            (Dims::from_slice(input.shape), Dims::new(), Dims::new());
-        for (size, window) in shape[2..].iter_mut().zip(windows) {
-            let taps = live_taps(window);
-            let skip = (taps.start * window.dilation).min(window.before);
-            let reach = (window.output - 1) * window.stride
-                + taps.end.saturating_sub(1) * window.dilation
-                + 1;
-            *size = reach.max(window.before + window.input) - skip;
-            lead.push(window.before - skip);
-            skipped.push(skip);
-        }
-        let from = input.strides();
-        if shape[..] == *input.shape && (shape[1] == 1 || from[1] == 1) {
-            return Ok(Self { strides: from, skipped, padded: None });
-        }
-
-        let length = byte_size(DType::F32, &shape)? / size_of::<f32>();
-        let strides = Layout::packed(&shape, &channels_last(shape.len())).strides(&shape);
-        let corner = lead.iter().zip(&strides[2..]).map(|(lead, stride)| lead * stride).sum();
-        let copy = BoxCopy::new(input.shape, Side(0, from), Side(corner, strides.clone()));
-        let mut borders = Vec::new();
-        for (axis, &lead) in (2..).zip(&lead) {
-            let end = lead + input.shape[axis];
-            for (start, size) in
-                [(0, lead), (end, shape[axis] - end)].into_iter().filter(|&(_, size)| size > 0)
-            {
-                let mut sizes = shape.clone();
-                sizes[axis] = size;
-                let zero = Side(0, Dims::from_elem(0, shape.len()));
-                borders.push(BoxCopy::new(
-                    &sizes,
-                    zero,
-                    Side(start * strides[axis], strides.clone()),
-                ));
-            }
-        }
-        Ok(Self { strides, skipped, padded: Some(Padded { copy, length, borders }) })
-    }
-
-    fn padded_length(&self) -> usize {
-        self.padded.as_ref().map_or(0, |padded| padded.length)
-    }
-
-    /// One run of `channels` for each live tap.
-    fn runs(&self, windows: &[AxisWindow], channels: usize) -> Vec<Run> {
-        let mut runs = vec![Run { offset: 0, depth: 0, length: channels }];
-        for ((window, stride), skipped) in windows.iter().zip(&self.strides[2..]).zip(&self.skipped)
-        {
-            let spread = |run: Run| {
-                live_taps(window).map(move |tap| Run {
-                    offset: run.offset + (tap * window.dilation - skipped) * stride,
-                    depth: run.depth * window.taps + tap * channels,
-                    length: channels,
-                })
-            };
-            runs = runs.into_iter().flat_map(spread).collect();
-        }
-        runs
-    }
-
-    fn get<'a>(&self, input: &'a [f32], workspace: &'a mut [f32]) -> &'a [f32] {
-        let Some(padded) = &self.padded else { return input };
-        padded.borders.iter().for_each(|border| border.run(&[0.0], workspace));
-        padded.copy.run(input, workspace);
-        workspace
     }
 }

@@ -14,7 +14,7 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
-use crate::product::{Axis, Packed, Packing, Product, Rows, Run, Start, Stowed, unpacked};
+use crate::product::{Axis, Packed, Packing, Rows, Run, Start, Stowed, VaryingProduct, unpacked};
 use crate::simd::{Simd, dispatch};
 
 struct MatMulHead {
@@ -124,20 +124,22 @@ impl Head for MatMulHead {
                 };
                 return Ok(Plan { order, row_axes, workspace, run: Box::new(run) });
             }
-            let product = Product::new(self.isa, packing, starts, [whole]).threaded(resize, 1);
+            let product = VaryingProduct::new(self.isa, packing, starts, rows).threaded(resize);
+            let workspace = product.workspace();
             let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
-                packing.pack(io.input(1), workspace);
-                let (operands, result) =
-                    ((io.input(0), &*workspace, Start::Zero), Matrix::new(output, rows, columns));
-                product.run(io.stream(), operands, result, (tail, (0, 0)));
+                let (mut right, result) = (
+                    product.prepare(io.input(1), &mut &mut *workspace),
+                    Matrix::new(output, rows, columns),
+                );
+                right.run(io.stream(), io.input(0), result, (tail, (0, 0)));
             };
-            return Ok(Plan { order, row_axes, workspace: packing.length(), run: Box::new(run) });
+            return Ok(Plan { order, row_axes, workspace, run: Box::new(run) });
         }
 
         let (product, count) =
-            (Product::plain(self.isa, packing, rows, row_stride), elements(batch));
-        let blocks =
-            resize.split((product.nanos() + packing.length() / 4).saturating_mul(count), count);
+            (VaryingProduct::strided(self.isa, packing, (rows, row_stride), rows), elements(batch));
+        let blocks = resize.split(product.nanos().saturating_mul(count), count);
+        let workspace = product.workspace() * resize.workers(blocks);
         let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
             let (left, right, output) = (
                 io.input::<f32>(0),
@@ -149,25 +151,15 @@ impl Head for MatMulHead {
                     // An operand with no depth is empty, whatever its strides say.
                     let [left, right] = [(left, 0), (right, 1)]
                         .map(|(data, at)| data.get(items.offset(at, item)..).unwrap_or_default());
-                    packing.pack(right, packed);
+                    let mut right = product.prepare(right, &mut &mut *packed);
                     // SAFETY: each item is in one block, and has rows of its own.
                     let result =
                         unsafe { output.shared_part(item * rows..(item + 1) * rows, 0..columns) };
-                    product.run(
-                        &SerialStream,
-                        (left, packed, Start::Zero),
-                        result,
-                        (tail, (item * rows, 0)),
-                    );
+                    right.run(&SerialStream, left, result, (tail, (item * rows, 0)));
                 }
             });
         };
-        Ok(Plan {
-            order,
-            row_axes,
-            workspace: packing.length() * resize.workers(blocks),
-            run: Box::new(run),
-        })
+        Ok(Plan { order, row_axes, workspace, run: Box::new(run) })
     }
 }
 

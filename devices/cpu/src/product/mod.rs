@@ -10,8 +10,10 @@ mod crossed;
 mod packed;
 mod packing;
 mod stowed;
+mod thin;
 mod tile;
 pub(crate) mod unpacked;
+mod varying;
 
 use std::ops::{Range, RangeInclusive};
 
@@ -20,11 +22,12 @@ use stepwell_components::Dims;
 use stepwell_components::device::Stream;
 use stepwell_components::kernel::Resize;
 
-pub(crate) use self::packed::{BLOCK, Packed, PackedProduct, Rows};
+pub(crate) use self::packed::{BLOCK, Packed, PackedProduct, Precision, Rows, blocks};
 pub(crate) use self::packing::{Axis, Packing, Weights};
 pub(crate) use self::stowed::Stowed;
 pub(crate) use self::tile::Start;
 use self::tile::{Strip, TILE_ROWS};
+pub(crate) use self::varying::VaryingProduct;
 use crate::InstructionSet;
 use crate::head::{Finish, Tail};
 use crate::matrix::{Matrix, share};
@@ -40,6 +43,9 @@ const BAND_FLOATS: usize = 80 << 10;
 
 /// The most rows in a band.
 const BAND_ROWS: usize = 43 * TILE_ROWS;
+
+/// The fewest rows for which a thread reads all of the right operand.
+const OWN_BAND_ROWS: usize = 48;
 
 /// The rows that are finished together, few enough for the first-level cache.
 const STRIP_ROWS: usize = 8 * TILE_ROWS;
@@ -108,7 +114,8 @@ impl Product {
     /// Shares the product between the threads. The task runs it `repeats` times.
     pub(crate) fn threaded(mut self, resize: &mut Resize<'_>, repeats: usize) -> Self {
         let bands = self.bands..=self.rows.div_ceil(2 * TILE_ROWS);
-        (self.bands, self.blocks) = share_parts(resize, self.nanos(), bands, self.panels());
+        (self.bands, self.blocks) =
+            share_parts(resize, self.nanos(), (self.rows, bands), self.panels());
         resize.report(self.nanos().saturating_mul(repeats));
         self
     }
@@ -216,11 +223,16 @@ struct Panel<'a> {
 fn share_parts(
     resize: &mut Resize<'_>,
     nanos: usize,
-    mut bands: RangeInclusive<usize>,
+    (rows, mut bands): (usize, RangeInclusive<usize>),
     panels: usize,
 ) -> (usize, usize) {
     let (fewest, blocks) = (*bands.start(), resize.split(nanos, panels * bands.end()));
     let workers = resize.workers(blocks);
+    // A thread with rows of its own reads what it wrote in the kernel before.
+    let own = fewest.next_multiple_of(workers);
+    if rows / own.max(1) >= OWN_BAND_ROWS {
+        return (own, blocks.min(own * panels).max(1));
+    }
     // Thinner bands read the right operand more often, so only imbalance justifies them.
     let is_even =
         |bands: &usize| (bands * panels).is_multiple_of(workers) || bands * panels >= 8 * workers;

@@ -8,14 +8,21 @@ use stepwell_components::kernel::Resize;
 use stepwell_components::{Buffer, DType, Result, byte_size};
 
 use super::crossed::{CrossedProduct, Format};
+use super::thin::{self, ThinProduct};
 use super::{Axis, Packing, Product, Run, Start};
 use crate::InstructionSet;
+use crate::copy::copy_rectangle;
 use crate::head::Tail;
 use crate::matrix::Matrix;
-use crate::nest::Nest;
+use crate::nest::{Grid, Nest};
 
 /// The columns that are packed together: whole panels of every form.
 pub(crate) const BLOCK: usize = 64;
+
+/// The columns of each block of a matrix.
+pub(crate) fn blocks(columns: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..columns).step_by(BLOCK).map(move |first| first..columns.min(first + BLOCK))
+}
 
 /// How the rows that a matrix multiplies will lie, which limits its forms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,10 +35,39 @@ pub(crate) enum Rows {
     Partial,
 }
 
+/// What is stored of each weight. Models that were trained in a narrow type are often exported
+/// wider, and half the bytes then lose nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Precision {
+    Full,
+    Bf16,
+    /// The digits of an `f16`. Whether its range suffices shows only when a column is scaled.
+    F16,
+}
+
+impl Precision {
+    /// The least that holds the digits of all `values`.
+    fn of(values: &[f32]) -> Self {
+        let mut bits = 0;
+        for values in values.chunks(1024) {
+            bits = values.iter().fold(bits, |bits, value| bits | value.to_bits());
+            if bits & 0x1FFF != 0 {
+                return Self::Full;
+            }
+        }
+        if bits & 0xFFFF == 0 { Self::Bf16 } else { Self::F16 }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Form {
     Plain(Packing),
     Crossed(Format),
+    /// Each column is contiguous.
+    Thin {
+        depth: usize,
+        columns: usize,
+    },
 }
 
 impl Form {
@@ -39,6 +75,7 @@ impl Form {
         match self {
             Self::Plain(packing) => packing.matrix_length(),
             Self::Crossed(format) => format.length(),
+            Self::Thin { depth, columns } => depth * columns,
         }
     }
 }
@@ -61,68 +98,61 @@ impl Packed {
         source: &[f32],
         rows: Rows,
     ) -> Result<Self> {
-        let is_narrow = |values: &[f32]| {
-            values.iter().fold(0, |bits, value| bits | value.to_bits()) & 0xFFFF == 0
-        };
-        let (is_narrow, mut spare) = (source.chunks(1024).all(is_narrow), Vec::new());
-        Self::new(isa, packing.sizes(), (rows, is_narrow), |matrix, columns, block| {
+        let mut spare = Vec::new();
+        Self::new(isa, packing.sizes(), (rows, Precision::of(source)), |matrix, columns, block| {
             packing.read_block(source, (matrix, columns), block, &mut spare);
         })
     }
 
     /// Packs what `fill(matrix, columns, block)` gives: for each depth, a row of [`BLOCK`] floats
-    /// that starts with those columns. If `is_narrow`, each is exactly a `bf16`, as in a model that
-    /// was trained in that type and exported wider, and takes half the room.
+    /// that starts with those columns. `precision` holds them all.
     pub(crate) fn new(
         isa: InstructionSet,
         [count, depth, columns]: [usize; 3],
-        (rows, is_narrow): (Rows, bool),
+        (rows, precision): (Rows, Precision),
         mut fill: impl FnMut(usize, Range<usize>, &mut [f32]),
     ) -> Result<Self> {
         let mut plain = Packing::new(isa, Axis::strided(depth, BLOCK), Axis::strided(columns, 1));
-        plain.is_paired = is_narrow && rows == Rows::Contiguous && depth.is_multiple_of(2);
-        let crossed = Format::if_faster(isa, (depth, columns), is_narrow, rows == Rows::Gathered)
-            .filter(|_| rows != Rows::Partial);
+        plain.is_paired =
+            precision == Precision::Bf16 && rows == Rows::Contiguous && depth.is_multiple_of(2);
+        let crossed = |precision| {
+            Format::if_faster(isa, (depth, columns), precision, rows == Rows::Gathered)
+                .filter(|_| rows != Rows::Partial)
+        };
+        let wider = (precision == Precision::F16).then_some(Precision::Full);
+        let forms = [precision].into_iter().chain(wider).filter_map(crossed).map(Form::Crossed);
+        let thin = thin::suits(isa, depth, columns).then_some(Form::Thin { depth, columns });
 
         let mut block = Buffer::zeroed(byte_size(DType::F32, &[depth, BLOCK])?)?;
         let block: &mut [f32] = bytemuck::cast_slice_mut(&mut block);
-        let mut pack = |form: Form| -> Result<Option<Self>> {
+        for form in forms.chain(thin).chain([Form::Plain(plain)]) {
             let mut floats = Buffer::lasting(byte_size(DType::F32, &[count, form.length()])?)?;
             let matrices = bytemuck::cast_slice_mut(&mut floats).chunks_mut(form.length().max(1));
-            for (matrix, target) in matrices.enumerate() {
-                for first in (0..columns).step_by(BLOCK) {
-                    let used = BLOCK.min(columns - first);
-                    fill(matrix, first..first + used, block);
-                    match form {
-                        Form::Plain(packing) => {
-                            let target = &mut target[packing.floats(depth, first)..];
-                            packing.with_columns(Axis::strided(used, 1)).pack(block, target);
-                        }
-                        Form::Crossed(format) => {
-                            if used < BLOCK {
-                                block.chunks_exact_mut(BLOCK).for_each(|row| row[used..].fill(0.0));
-                            }
-                            let panel =
-                                |at| format.pack(isa, (&block[at..], BLOCK), first + at, target);
-                            if !(0..used).step_by(format.width).all(panel) {
-                                return Ok(None);
-                            }
-                        }
-                    }
+            let is_packed = matrices.enumerate().all(|(matrix, target)| match form {
+                Form::Crossed(format) => {
+                    format.pack(isa, block, target, |columns, block| fill(matrix, columns, block))
                 }
+                Form::Thin { .. } => {
+                    fill(matrix, 0..columns, block);
+                    let (from, to) = (Grid::dense(BLOCK), Grid::dense(depth).transposed());
+                    copy_rectangle((&*block, from), (target, to), depth, columns);
+                    true
+                }
+                Form::Plain(packing) => {
+                    for columns in blocks(columns) {
+                        let target = &mut target[packing.floats(depth, columns.start)..];
+                        fill(matrix, columns.clone(), block);
+                        packing.with_columns(Axis::strided(columns.len(), 1)).pack(block, target);
+                    }
+                    true
+                }
+            });
+            if is_packed {
+                let sizes = [count, depth, columns];
+                return Ok(Self { isa, form, floats, sizes, derived: Mutex::default() });
             }
-            Ok(Some(Self {
-                isa,
-                form,
-                floats,
-                sizes: [count, depth, columns],
-                derived: Mutex::default(),
-            }))
-        };
-        match crossed.map(|format| pack(Form::Crossed(format))).transpose()?.flatten() {
-            Some(packed) => Ok(packed),
-            None => Ok(pack(Form::Plain(plain))?.expect("any matrix has a plain form")),
         }
+        unreachable!("any matrix has a plain form")
     }
 
     /// The number of matrices, their depth and their columns.
@@ -148,12 +178,14 @@ impl Packed {
     /// The same matrices in a form that can skip the depths that `runs` leave out, if there are any.
     pub(crate) fn for_runs(self: &Arc<Self>, runs: &[Run]) -> Result<Arc<Self>> {
         let is_whole = runs.iter().map(|run| run.length).sum::<usize>() == self.sizes[1];
-        if is_whole || matches!(self.form, Form::Plain(_)) {
+        if is_whole || !matches!(self.form, Form::Crossed(_)) {
             return Ok(Arc::clone(self));
         }
         let copy =
             |matrix, columns, block: &mut [f32]| self.unpack((matrix, columns), (block, BLOCK));
-        self.derived("partial", || Self::new(self.isa, self.sizes, (Rows::Partial, false), copy))
+        self.derived("partial", || {
+            Self::new(self.isa, self.sizes, (Rows::Partial, Precision::Full), copy)
+        })
     }
 
     /// Matrix number `index`, and those after it, which a product fetches ahead.
@@ -168,7 +200,10 @@ impl Packed {
         (target, pitch): (&mut [f32], usize),
     ) {
         let (floats, origin) = (self.matrices_from(matrix), columns.start);
-        let (Form::Plain(Packing { width, .. }) | Form::Crossed(Format { width, .. })) = self.form;
+        let width = match self.form {
+            Form::Plain(Packing { width, .. }) | Form::Crossed(Format { width, .. }) => width,
+            Form::Thin { .. } => BLOCK,
+        };
         while !columns.is_empty() {
             let part = columns.start..columns.end.min((columns.start + 1).next_multiple_of(width));
             // With no depth, there is nothing to write to.
@@ -177,6 +212,15 @@ impl Packed {
             match &self.form {
                 Form::Plain(packing) => packing.unpack(floats, part, target),
                 Form::Crossed(format) => format.unpack(floats, part, target),
+                &Form::Thin { depth, .. } => {
+                    let from = Grid::dense(depth).transposed().at(0, part.start);
+                    copy_rectangle(
+                        (floats, from),
+                        (target.0, Grid::dense(pitch)),
+                        depth,
+                        part.len(),
+                    );
+                }
             }
         }
     }
@@ -190,6 +234,9 @@ impl Packed {
             Form::Crossed(format) => {
                 Method::Crossed(CrossedProduct::new(self.isa, format, starts, runs))
             }
+            Form::Thin { depth, columns } => {
+                Method::Thin(ThinProduct::new(self.isa, [depth, columns], starts, runs))
+            }
         };
         PackedProduct { right: Arc::clone(self), method }
     }
@@ -198,6 +245,7 @@ impl Packed {
 enum Method {
     Plain(Product),
     Crossed(CrossedProduct),
+    Thin(ThinProduct),
 }
 
 /// A product of known sizes with one of the matrices of a [`Packed`].
@@ -212,6 +260,7 @@ impl PackedProduct {
         match &self.method {
             Method::Plain(product) => product.nanos(),
             Method::Crossed(product) => product.nanos(),
+            Method::Thin(product) => product.nanos(),
         }
     }
 
@@ -220,6 +269,7 @@ impl PackedProduct {
         let method = match self.method {
             Method::Plain(product) => Method::Plain(product.threaded(resize, repeats)),
             Method::Crossed(product) => Method::Crossed(product.threaded(resize, repeats)),
+            Method::Thin(product) => Method::Thin(product.threaded(resize, repeats)),
         };
         Self { method, ..self }
     }
@@ -227,7 +277,7 @@ impl PackedProduct {
     /// The floats of workspace that [`run`](Self::run) takes, in whole vectors.
     pub(crate) fn workspace(&self) -> usize {
         match &self.method {
-            Method::Plain(_) => 0,
+            Method::Plain(_) | Method::Thin(_) => 0,
             Method::Crossed(product) => product.workspace(),
         }
     }
@@ -243,6 +293,7 @@ impl PackedProduct {
         let operands = (left, self.right.matrices_from(matrix), start);
         match &self.method {
             Method::Plain(product) => product.run(stream, operands, result, tail),
+            Method::Thin(product) => product.run(stream, operands, result, tail),
             Method::Crossed(product) => product.run((stream, workspace), operands, result, tail),
         }
     }

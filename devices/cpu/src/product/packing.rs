@@ -6,7 +6,7 @@ use std::sync::Arc;
 use stepwell_components::{Buffer, DType, Result, byte_size};
 use stepwell_graph::KernelRequest;
 
-use super::BLOCK;
+use super::{BLOCK, blocks};
 use crate::InstructionSet;
 use crate::copy::copy_rectangle;
 use crate::nest::Grid;
@@ -242,11 +242,11 @@ impl Packing {
     ) {
         let ([count, depth, columns], mut block) = (self.sizes(), Vec::new());
         block.resize(depth * BLOCK, 0.0);
-        for (matrix, left) in
-            (0..count).flat_map(|at| (0..columns).step_by(BLOCK).map(move |left| (at, left)))
+        for (matrix, columns) in
+            (0..count).flat_map(|at| blocks(columns).map(move |some| (at, some)))
         {
-            let (first, used) = (matrix * self.matrices.1, BLOCK.min(columns - left));
-            read((matrix, left..left + used), (&mut block, BLOCK));
+            let (first, left, used) = (matrix * self.matrices.1, columns.start, columns.len());
+            read((matrix, columns), (&mut block, BLOCK));
             let offsets: [_; BLOCK] = std::array::from_fn(|at| self.columns.offset(left + at));
             for (index, row) in block.chunks_exact(BLOCK).enumerate() {
                 let target = &mut target[first + self.depth.offset(index)..];

@@ -6,6 +6,7 @@
 #![expect(unsafe_code, reason = "vector loads and stores through raw pointers")]
 
 pub(crate) mod bytes;
+pub(crate) mod halves;
 pub(crate) mod math;
 
 use std::fmt;

@@ -15,6 +15,9 @@ use crate::stepper::{LengthOptions, Stepper};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
+    /// Print JSON in place of the tables: each operator's nanoseconds, arithmetic and bytes a step
+    #[arg(long)]
+    json: bool,
     /// Write the timeline as Chrome trace JSON, for Perfetto
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -41,9 +44,13 @@ pub(crate) fn profile(arguments: &Arguments, out: &mut impl Write) -> Result {
     let profile = Profile::take(&mut stepper.session)?;
     drop(spinner);
 
-    let (total, scheduling) = (first.total(), first.scheduling());
-    writeln!(out, "the first step took {total:.2?}, {scheduling:.2?} of it scheduling")?;
-    write!(out, "after warming up, {profile}")?;
+    if arguments.json {
+        writeln!(out, "{}", by_operator(&profile))?;
+    } else {
+        let (total, scheduling) = (first.total(), first.scheduling());
+        writeln!(out, "the first step took {total:.2?}, {scheduling:.2?} of it scheduling")?;
+        write!(out, "after warming up, {profile}")?;
+    }
     if let Some(path) = &arguments.trace {
         save(path, |file| profile.write_trace(file))?;
     }
@@ -51,6 +58,17 @@ pub(crate) fn profile(arguments: &Arguments, out: &mut impl Write) -> Result {
         save(path, |file| profile.write_html(&arguments.model.path().to_string_lossy(), file))?;
     }
     Ok(())
+}
+
+fn by_operator(profile: &Profile) -> serde_json::Value {
+    let steps = profile.steps.max(1);
+    let operators = profile.operators().into_iter().map(|totals| {
+        let [ns, flops, bytes] =
+            [totals.time.as_nanos() as u64, totals.work.flops, totals.work.bytes]
+                .map(|total| total / steps);
+        (totals.operator, serde_json::json!({ "ns": ns, "flops": flops, "bytes": bytes }))
+    });
+    operators.collect()
 }
 
 fn save(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result) -> Result {

@@ -5,6 +5,7 @@
 )]
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use stepwell_components::device::Stream;
 use stepwell_components::{DType, Result, byte_size};
@@ -15,13 +16,28 @@ use crate::InstructionSet;
 use crate::head::Tail;
 use crate::matrix::{Matrix, share};
 use crate::product::{PackedProduct, Start};
-use crate::simd::{Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store, write};
+use crate::simd::{
+    Floats, Simd, SimdBase, SimdFloat, SimdMask, dispatch, for_each_vector, load, read, splat,
+    store, write,
+};
 
 pub(super) struct Operands<'a> {
     pub input: &'a [f32],
     pub bias: Option<&'a [f32]>,
     pub output: Matrix<'a>,
     pub tail: &'a Tail<'a>,
+    /// Whether all the sums so far are.
+    pub is_finite: AtomicBool,
+}
+
+impl Operands<'_> {
+    /// Takes note of `zeros`, to which some sums have been added after multiplying them by 0.
+    #[inline(always)]
+    pub(super) fn check<S: Simd>(&self, zeros: Floats<S>) {
+        if zeros.is_nan().any_true() {
+            self.is_finite.store(false, Ordering::Relaxed);
+        }
+    }
 }
 
 /// Some output lines of one image, and some blocks of each.
@@ -40,6 +56,7 @@ pub(super) struct Bands<const N: usize, const M: usize> {
     pub filters: usize,
     pub band_lines: usize,
     pub band_blocks: usize,
+    pub pieces: usize,
     /// The floats of one tile's points, before and after the products.
     pub strides: [usize; 2],
     pub product: PackedProduct,
@@ -52,9 +69,16 @@ impl<const N: usize, const M: usize> Bands<N, M> {
         self.band_blocks * self.along.dilation
     }
 
+    /// The blocks of a line that are mapped.
+    fn input_blocks(&self) -> usize {
+        self.band_blocks + self.pieces - 1
+    }
+
     /// The tiles of the input lines that `lines` output lines read.
     fn input_tiles(&self, lines: usize) -> usize {
-        ((lines - 1) * self.across.stride + self.across.span()) * self.line_tiles()
+        ((lines - 1) * self.across.stride + self.across.span())
+            * self.input_blocks()
+            * self.along.dilation
     }
 
     pub(super) fn workspace(&self) -> Result<usize> {
@@ -123,7 +147,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
                         * self.strides[1]..],
                     &mut *result,
                 );
-                dispatch!(self.isa, simd => self.map_outputs(simd, tiles, operands.bias, target));
+                dispatch!(self.isa, simd => self.map_outputs(simd, tiles, operands, target));
                 operands.tail.apply(pixels.start, 0, result);
             }
         });
@@ -141,8 +165,8 @@ impl<const N: usize, const M: usize> Bands<N, M> {
     ) {
         let &Self { across, along, channels, .. } = self;
         let (mut line, mut block, mut phase) = (
-            first / self.line_tiles(),
-            first % self.line_tiles() / along.dilation,
+            first / along.dilation / self.input_blocks(),
+            first / along.dilation % self.input_blocks(),
             first % along.dilation,
         );
         for tile in tiles.chunks_exact_mut(self.strides[0]) {
@@ -174,7 +198,8 @@ impl<const N: usize, const M: usize> Bands<N, M> {
             }
             (block, phase) =
                 if phase + 1 == along.dilation { (block + 1, 0) } else { (block, phase + 1) };
-            (line, block) = if block == self.band_blocks { (line + 1, 0) } else { (line, block) };
+            (line, block) =
+                if block == self.input_blocks() { (line + 1, 0) } else { (line, block) };
         }
     }
 
@@ -184,12 +209,12 @@ impl<const N: usize, const M: usize> Bands<N, M> {
         &self,
         simd: S,
         tiles: &[f32],
-        bias: Option<&[f32]>,
+        operands: &Operands<'_>,
         result: &mut Matrix<'_>,
     ) {
         let (filters, dilation, pixels, map) =
             (self.filters, self.along.dilation, result.rows(), const { output_map::<N, M>() });
-        let mut tiles = tiles.chunks_exact(self.strides[1]);
+        let (mut tiles, mut zeros) = (tiles.chunks_exact(self.strides[1]), splat(simd, 0.0));
         for block in (0..pixels).step_by(M * dilation) {
             for (first, tile) in (block..block + dilation).zip(&mut tiles) {
                 for_each_vector!(S, filters, |at, count| {
@@ -197,25 +222,30 @@ impl<const N: usize, const M: usize> Bands<N, M> {
                     for (point, value) in values.iter_mut().enumerate() {
                         *value = read(simd, tile, point * filters + at, count);
                     }
-                    let bias = if let Some(bias) = bias {
+                    let bias = if let Some(bias) = operands.bias {
                         read(simd, bias, at, count)
                     } else {
                         splat(simd, 0.0)
                     };
+                    let mut all = splat(simd, -0.0);
                     for (index, row) in map.iter().enumerate() {
                         if first + index * dilation < pixels {
+                            let sum = combine(simd, row, &values);
                             write(
                                 simd,
-                                combine(simd, row, &values) + bias,
+                                sum + bias,
                                 result.row(first + index * dilation),
                                 at,
                                 count,
                             );
+                            all += sum;
                         }
                     }
+                    zeros = all.mul_add(0.0, zeros);
                 });
             }
         }
+        operands.check::<S>(zeros);
     }
 }
 

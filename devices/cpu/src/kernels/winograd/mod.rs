@@ -5,7 +5,8 @@
 //! inputs of each tile are mapped to `N` points, one product a point sums over channels and over
 //! the taps across lines, and the results are mapped back. A *block* is as many tiles as the
 //! dilation, which together cover a run of pixels. A *band* of lines and blocks goes through all
-//! three phases while it is in cache.
+//! three phases while it is in cache. A long filter is cut into *pieces* of `M` taps, each of which
+//! reads the points of the next block.
 
 mod bands;
 mod squares;
@@ -13,10 +14,11 @@ mod transforms;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use stepwell_components::device::SerialStream;
 use stepwell_components::kernel::Resize;
-use stepwell_components::{Dims, Layout, Result, elements};
+use stepwell_components::{Dims, Result, elements};
 use stepwell_graph::ops::AxisWindow;
 
 use self::bands::{Bands, Operands};
@@ -24,12 +26,15 @@ use self::transforms::filter_map;
 use crate::InstructionSet;
 use crate::head::{Launch, Plan};
 use crate::matrix::{Matrix, share};
-use crate::nest::{Nest, channels_last};
-use crate::product::{BLOCK, Packed, Rows, Run};
+use crate::nest::Nest;
+use crate::product::{BLOCK, Packed, Precision, Rows, Run, blocks};
 use crate::simd::{MAX_LANES, Simd, dispatch};
 
 /// With fewer channels, the maps cost what the products save.
 const LEAST_CHANNELS: usize = 32;
+
+/// Longer filters stay direct, since mapping one takes time with the square of its length.
+const MOST_TAPS: usize = 32;
 
 /// With fewer tiles, reading the larger weights costs that.
 const LEAST_TILES: usize = 24;
@@ -40,6 +45,28 @@ const BAND_FLOATS: usize = 48 << 10;
 /// Weights of more floats than this come from farther away, so bands grow to read them less often.
 const RESIDENT_FLOATS: usize = 96 << 10;
 
+/// A way to run a convolution that holds only for finite values: the maps turn an infinity into
+/// NaN, and spread either over a whole tile.
+pub(super) struct Attempt {
+    workspace: usize,
+    /// Returns whether every sum was finite.
+    run: Box<dyn Fn(Launch<'_>) -> bool + Send + Sync>,
+}
+
+impl Attempt {
+    /// The plan that runs `direct` whenever this fails.
+    pub(super) fn or_else(self, direct: Plan) -> Plan {
+        let Self { workspace: own, run: attempt } = self;
+        let Plan { order, row_axes, workspace, run: otherwise } = direct;
+        let run = move |Launch { io, output, workspace: all, tail }: Launch<'_>| {
+            if !attempt(Launch { io, output, workspace: &mut all[..own], tail }) {
+                otherwise(Launch { io, output, workspace: &mut all[..workspace], tail });
+            }
+        };
+        Plan { order, row_axes, workspace: workspace.max(own), run: Box::new(run) }
+    }
+}
+
 /// A convolution's constant weights, which are mapped when a shape first needs that.
 pub(super) struct Filter<'a> {
     pub isa: InstructionSet,
@@ -49,13 +76,13 @@ pub(super) struct Filter<'a> {
 }
 
 impl Filter<'_> {
-    /// Plans a convolution of one group, if this method pays for it.
+    /// Plans a convolution of one group on a channels-last input, if this method pays for it.
     pub(super) fn plan(
         &self,
         resize: &mut Resize<'_>,
         shape: &[usize],
         windows: &[AxisWindow],
-    ) -> Result<Option<Plan>> {
+    ) -> Result<Option<Attempt>> {
         // Axes of size 1 at the end change nothing.
         let used = windows
             .iter()
@@ -75,7 +102,7 @@ impl Filter<'_> {
             }
             3 => self.plan_tiles::<6, 4>(resize, shape, across, along),
             5 => self.plan_tiles::<8, 4>(resize, shape, across, along),
-            7 => self.plan_tiles::<8, 2>(resize, shape, across, along),
+            4 | 7..=MOST_TAPS => self.plan_tiles::<7, 4>(resize, shape, across, along),
             _ => Ok(None),
         }
     }
@@ -86,19 +113,22 @@ impl Filter<'_> {
         shape: &[usize],
         across: AxisWindow,
         along: AxisWindow,
-    ) -> Result<Option<Plan>> {
+    ) -> Result<Option<Attempt>> {
         let (input, blocks) = (resize.input(0).shape, along.output.div_ceil(M * along.dilation));
         let (channels, filters, tiles) = (input[1], shape[1], blocks * along.dilation);
-        let saves_a_fifth = 5 * N * tiles <= 4 * along.taps * along.output;
+        let pieces = along.taps.div_ceil(N + 1 - M);
+        let saves_a_fifth = 5 * N * pieces * tiles <= 4 * along.taps * along.output;
         if tiles * across.output < LEAST_TILES || !saves_a_fifth {
             return Ok(None);
         }
-        resize.require(0, Layout::packed(input, &channels_last(input.len())));
-        // Each point has a matrix with a depth for each tap across, and each channel.
-        let rows = if across.taps == 1 { Rows::Contiguous } else { Rows::Gathered };
-        let map = |point| filter_map(point, N, along.taps);
-        let weights =
-            self.mapped("lines", (channels, rows), &(0..N).map(map).collect::<Vec<_>>())?;
+        // Each point has a matrix with a depth for each tap across, each piece and each channel.
+        let rows = if across.taps * pieces == 1 { Rows::Contiguous } else { Rows::Gathered };
+        let map = |point, piece| {
+            let own = filter_map(point, N, N + 1 - M);
+            std::iter::repeat_n(0.0, piece * M).chain(own).take(along.taps).collect()
+        };
+        let maps = |point| (0..pieces).map(|piece| map(point, piece)).collect();
+        let weights = self.mapped("lines", [N, channels, along.taps], rows, maps)?;
 
         let (band_lines, band_blocks) = band_size(
             N * (channels + filters),
@@ -109,15 +139,16 @@ impl Filter<'_> {
         // The padding keeps the rows of a product in different cache sets.
         let strides =
             [channels, filters].map(|width| (N * width).next_multiple_of(MAX_LANES) + MAX_LANES);
-        let line = band_blocks * along.dilation * strides[0];
+        let block = along.dilation * strides[0];
+        let line = (band_blocks + pieces - 1) * block;
         let starts = Nest::new(
             &[band_lines, band_blocks * along.dilation],
             &[0, 1],
             &[Dims::from_slice(&[across.stride * line, strides[0]])],
         );
-        let runs = (0..across.taps).map(|tap| Run {
-            offset: tap * across.dilation * line,
-            depth: tap * channels,
+        let runs = (0..across.taps * pieces).map(|index| Run {
+            offset: index / pieces * across.dilation * line + index % pieces * block,
+            depth: index * channels,
             length: channels,
         });
         let mut product = weights.times(starts, &runs.collect::<Vec<_>>());
@@ -143,6 +174,7 @@ impl Filter<'_> {
             filters,
             band_lines,
             band_blocks,
+            pieces,
             strides,
             product,
             inner,
@@ -153,68 +185,64 @@ impl Filter<'_> {
             let (rows, bias) = (output.len() / filters, has_bias.then(|| io.input(2)));
             let (input, output) = (io.input(0), Matrix::new(output, rows, filters));
             let (operands, stream) = (
-                Operands { input, bias, output, tail },
+                Operands { input, bias, output, tail, is_finite: AtomicBool::new(true) },
                 if inner > 1 { io.stream() } else { &SerialStream },
             );
             io.stream().for_each_block(outer, workspace, |block, workspace| {
                 share(count, outer, block)
                     .for_each(|band| bands.run(stream, &operands, &bands.band(band), workspace));
             });
+            operands.is_finite.into_inner()
         };
-        Ok(Some(Plan {
-            order: channels_last(shape.len()),
-            row_axes: 1,
-            workspace,
-            run: Box::new(run),
-        }))
+        Ok(Some(Attempt { workspace, run: Box::new(run) }))
     }
 
-    /// The weights called `name`, with one matrix for each of `maps`. A map has a factor for each
-    /// of a run of taps, and the matrix has `channels` depths for each such run.
+    /// The weights called `name`, with one matrix for each of the `points`. Each of `maps(point)`
+    /// turns each run of `taps` into `channels` depths, and has a factor for each of its first taps.
     fn mapped(
         &self,
         name: &'static str,
-        (channels, rows): (usize, Rows),
-        maps: &[Vec<f64>],
+        [points, channels, taps]: [usize; 3],
+        rows: Rows,
+        maps: impl Fn(usize) -> Vec<Vec<f64>>,
     ) -> Result<Arc<Packed>> {
-        let ([_, depth, filters], taps) = (self.direct.sizes(), maps[0].len());
+        let [_, depth, filters] = self.direct.sizes();
         self.direct.derived(name, || {
             let mut direct = vec![0.0; depth * filters.next_multiple_of(BLOCK)];
-            for (first, block) in (0..filters).step_by(BLOCK).zip(direct.chunks_mut(depth * BLOCK))
-            {
-                self.direct.unpack((0, first..filters.min(first + BLOCK)), (block, BLOCK));
+            for (columns, block) in blocks(filters).zip(direct.chunks_mut(depth * BLOCK)) {
+                self.direct.unpack((0, columns), (block, BLOCK));
             }
+            let maps: Vec<_> = (0..points).map(maps).collect();
             let fill = |point: usize, columns: Range<usize>, block: &mut [f32]| {
-                let (direct, map) = (direct[columns.start * depth..].as_chunks().0, &maps[point]);
-                let block = block.as_chunks_mut().0;
-                dispatch!(self.isa, simd => map_filters(simd, direct, (map, channels), block));
+                let runs = direct[columns.start * depth..].as_chunks().0.chunks(taps * channels);
+                let sources = runs.flat_map(|run| maps[point].iter().map(move |map| (run, map)));
+                for (mapped, (run, map)) in
+                    block.as_chunks_mut().0.chunks_mut(channels).zip(sources)
+                {
+                    dispatch!(self.isa, simd => map_filters(simd, run, map, mapped));
+                }
             };
-            Packed::new(self.isa, [maps.len(), depth / taps, filters], (rows, false), fill)
+            let sizes = [points, depth / taps * maps[0].len(), filters];
+            Packed::new(self.isa, sizes, (rows, Precision::Full), fill)
         })
     }
 }
 
 /// Sums in `f64`, so that each mapped weight is rounded once.
 #[inline(always)]
-fn map_filters<S: Simd>(
-    _: S,
-    direct: &[[f32; BLOCK]],
-    (map, channels): (&[f64], usize),
-    mapped: &mut [[f32; BLOCK]],
-) {
-    for (direct, mapped) in direct.chunks(map.len() * channels).zip(mapped.chunks_mut(channels)) {
-        for (channel, row) in mapped.iter_mut().enumerate() {
-            let mut sums = [0.0; BLOCK];
-            for (tap, &factor) in map.iter().enumerate() {
-                if factor != 0.0 {
-                    for (sum, &weight) in sums.iter_mut().zip(&direct[tap * channels + channel]) {
-                        *sum += f64::from(weight) * factor;
-                    }
+fn map_filters<S: Simd>(_: S, direct: &[[f32; BLOCK]], map: &[f64], mapped: &mut [[f32; BLOCK]]) {
+    let channels = mapped.len();
+    for (channel, row) in mapped.iter_mut().enumerate() {
+        let mut sums = [0.0; BLOCK];
+        for (tap, &factor) in map.iter().enumerate() {
+            if factor != 0.0 {
+                for (sum, &weight) in sums.iter_mut().zip(&direct[tap * channels + channel]) {
+                    *sum += f64::from(weight) * factor;
                 }
             }
-            for (value, sum) in row.iter_mut().zip(&sums) {
-                *value = *sum as f32;
-            }
+        }
+        for (value, sum) in row.iter_mut().zip(&sums) {
+            *value = *sum as f32;
         }
     }
 }

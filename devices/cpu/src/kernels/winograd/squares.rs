@@ -5,21 +5,24 @@
 #![expect(unsafe_code, reason = "threads write parts of one result, and maps skip bounds checks")]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
+use stepwell_components::Result;
 use stepwell_components::device::{SerialStream, Stream};
 use stepwell_components::kernel::Resize;
-use stepwell_components::{Layout, Result};
 use stepwell_graph::ops::AxisWindow;
 
-use super::Filter;
 use super::bands::Operands;
 use super::transforms::{combine, filter_map, input_map, output_map};
+use super::{Attempt, Filter};
 use crate::InstructionSet;
-use crate::head::{Finish, Launch, Plan, Tail};
+use crate::head::{Finish, Launch, Tail};
 use crate::matrix::{Matrix, share};
-use crate::nest::{Nest, channels_last};
+use crate::nest::Nest;
 use crate::product::{PackedProduct, Rows, Run, Start};
-use crate::simd::{MAX_LANES, Simd, SimdBase, dispatch, for_each_vector, load, read, splat, store};
+use crate::simd::{
+    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, read, splat, store,
+};
 
 /// The inputs and the outputs along one side of a tile.
 const N: usize = 6;
@@ -35,6 +38,9 @@ const LEAST_CHANNELS: usize = 12;
 
 /// The most tiles in a band.
 const BAND_TILES: usize = 32;
+
+/// With up to this many weights a point, bands of half that size stay in cache beside them all.
+const LIGHT_WEIGHTS: usize = 8192;
 
 /// Whether the method applies to these windows, and beats that along one axis.
 pub(super) fn suits(channels: [usize; 2], [across, along]: [AxisWindow; 2]) -> bool {
@@ -52,20 +58,22 @@ pub(super) fn plan(
     resize: &mut Resize<'_>,
     shape: &[usize],
     windows: [AxisWindow; 2],
-) -> Result<Plan> {
+) -> Result<Attempt> {
     let input = resize.input(0).shape;
-    resize.require(0, Layout::packed(input, &channels_last(input.len())));
     let (channels, filters) = (input[1], shape[1]);
     let map = |point: usize| {
         let [across, along] = [point / N, point % N].map(|point| filter_map(point, N, 3));
-        across.iter().flat_map(|a| along.iter().map(move |b| a * b)).collect()
+        vec![across.iter().flat_map(|a| along.iter().map(move |b| a * b)).collect()]
     };
-    let maps: Vec<_> = (0..POINTS).map(map).collect();
-    let weights = filter.mapped("squares", (channels, Rows::Contiguous), &maps)?;
+    let weights = filter.mapped("squares", [POINTS, channels, 9], Rows::Contiguous, map)?;
 
     let grid = windows.map(|window| window.output.div_ceil(M));
     let tiles = shape[0] * grid[0] * grid[1];
-    let bands = tiles.div_ceil(BAND_TILES);
+    let bands = tiles.div_ceil(if channels * filters <= LIGHT_WEIGHTS {
+        BAND_TILES / 2
+    } else {
+        BAND_TILES
+    });
     // The padding keeps the rows of a product in different cache sets.
     let strides =
         [channels, filters].map(|width| (POINTS * width).next_multiple_of(MAX_LANES) + MAX_LANES);
@@ -86,7 +94,8 @@ pub(super) fn plan(
     let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
         let (rows, bias) = (output.len() / filters, has_bias.then(|| io.input(2)));
         let output = Matrix::new(output, rows, filters);
-        let operands = Operands { input: io.input(0), bias, output, tail };
+        let operands =
+            Operands { input: io.input(0), bias, output, tail, is_finite: AtomicBool::new(true) };
         let stream = if inner > 1 { io.stream() } else { &SerialStream };
         io.stream().for_each_block(outer, workspace, |block, workspace| {
             let (points, scratch) = workspace.split_at_mut(points);
@@ -94,8 +103,9 @@ pub(super) fn plan(
                 squares.run((stream, scratch), &operands, share(tiles, bands, band), points);
             }
         });
+        operands.is_finite.into_inner()
     };
-    Ok(Plan { order: channels_last(shape.len()), row_axes: 1, workspace, run: Box::new(run) })
+    Ok(Attempt { workspace, run: Box::new(run) })
 }
 
 struct Squares {
@@ -216,7 +226,7 @@ impl Squares {
         });
         let (tiles, target) = (sums.chunks_exact(self.strides[1]).enumerate(), &mut lines);
         dispatch!(self.isa, simd => for (index, tile) in tiles {
-            self.map_output(simd, (tile, operands.bias), index * M, target);
+            self.map_output(simd, (tile, operands), index * M, target);
         });
         for (line, (_, part)) in lines[..height].iter_mut().enumerate() {
             tail.apply(pixel(line), 0, part);
@@ -228,12 +238,12 @@ impl Squares {
     fn map_output<S: Simd>(
         &self,
         simd: S,
-        (tile, bias): (&[f32], Option<&[f32]>),
+        (tile, operands): (&[f32], &Operands<'_>),
         left: usize,
         lines: &mut [(Finish<'_>, Matrix<'_>); M],
     ) {
         let (filters, map) = (self.filters, const { output_map::<N, M>() });
-        let tile = tile[..POINTS * filters].as_ptr();
+        let (tile, mut zeros) = (tile[..POINTS * filters].as_ptr(), splat(simd, 0.0));
         for_each_vector!(S, filters, |at, count| {
             let mut rows = [[splat(simd, 0.0); N]; M];
             for column in 0..N {
@@ -247,17 +257,23 @@ impl Squares {
                     values_of_line[column] = combine(simd, row, &values);
                 }
             }
-            let bias =
-                if let Some(bias) = bias { read(simd, bias, at, count) } else { splat(simd, 0.0) };
+            let bias = if let Some(bias) = operands.bias {
+                read(simd, bias, at, count)
+            } else {
+                splat(simd, 0.0)
+            };
             for ((finish, line), values) in lines.iter_mut().zip(&rows) {
                 let mut pixels = [[bias]; M];
                 for ([pixel], row) in pixels.iter_mut().zip(&map) {
                     *pixel += combine(simd, row, values);
                 }
+                zeros = (pixels[0][0] + pixels[1][0] + (pixels[2][0] + pixels[3][0]))
+                    .mul_add(0.0, zeros);
                 let width = line.rows().saturating_sub(left);
                 // SAFETY: each pixel of the line has `filters` floats.
                 unsafe { finish.store(simd, pixels, (line, (left, at)), (width, [count])) };
             }
         });
+        operands.check::<S>(zeros);
     }
 }

@@ -94,6 +94,6 @@ mod tests {
     fn the_maps_compose_to_a_convolution() {
         assert_convolves::<6, 4>();
         assert_convolves::<8, 4>();
-        assert_convolves::<8, 2>();
+        assert_convolves::<7, 4>();
     }
 }

@@ -31,7 +31,7 @@ use stepwell_components::kernel::Resize;
 pub(crate) use self::panels::Format;
 use self::rows::{ROW_FLOATS, Thirds};
 use self::tile::{Fetch, Tiles};
-use super::{Run, Start, find_starts, into_passes, share_parts, whole_tiles};
+use super::{Precision, Run, Start, find_starts, into_passes, share_parts, whole_tiles};
 use crate::InstructionSet;
 use crate::head::Tail;
 use crate::matrix::{Matrix, share};
@@ -61,13 +61,13 @@ const SHORT_BAND_ROWS: usize = 32;
 const TAIL_FLOATS: usize = 16 << 10;
 
 /// The power of two that brings the `excess` of a row or a column, summed without signs, to about
-/// 2^40, and its inverse. `total` is the sum of the sizes of its elements.
+/// 4 to the power of `level`, and its inverse. `total` is the sum of the sizes of its elements.
 #[inline(always)]
-fn balance(excess: f32, total: f32) -> (f32, f32) {
+fn balance(excess: f32, total: f32, level: u32) -> (f32, f32) {
     // Where few elements meet, the excess says nothing about the size.
     let least = total * (1.0 / 4096.0);
     let halved = (excess.max(least * least).to_bits() >> 23).div_ceil(2);
-    (f32::from_bits((211 - halved) << 23), f32::from_bits((43 + halved) << 23))
+    (f32::from_bits((191 + level - halved) << 23), f32::from_bits((63 - level + halved) << 23))
 }
 
 /// A crossed product of known sizes.
@@ -107,17 +107,33 @@ impl CrossedProduct {
     /// Shares the product between the threads. The task runs it `repeats` times.
     pub(crate) fn threaded(mut self, resize: &mut Resize<'_>, repeats: usize) -> Self {
         let bands = self.bands..=self.rows.div_ceil(2 * GRAIN_ROWS);
-        (self.bands, self.blocks) = share_parts(resize, self.nanos(), bands, self.format.panels());
+        (self.bands, self.blocks) =
+            share_parts(resize, self.nanos(), (self.rows, bands), self.format.panels());
         self.workers = resize.workers(self.blocks);
         resize.report(self.nanos().saturating_mul(repeats));
         self
     }
 
     /// The floats of workspace that [`run`](Self::run) takes: for each worker, the number of the
-    /// band that it has scaled, and that band.
+    /// band that it has scaled, that band, and perhaps a widened panel.
     pub(crate) fn workspace(&self) -> usize {
-        let band = whole_tiles::<GRAIN_ROWS>(self.rows, self.bands, 0).len();
-        (MAX_LANES + band * ROW_FLOATS).next_multiple_of(MAX_LANES) * self.workers
+        let band = self.band_rows() * ROW_FLOATS;
+        (self.widened_floats() + (MAX_LANES + band).next_multiple_of(MAX_LANES)) * self.workers
+    }
+
+    fn band_rows(&self) -> usize {
+        whole_tiles::<GRAIN_ROWS>(self.rows, self.bands, 0).len()
+    }
+
+    /// The floats of a narrow panel at full width, if enough rows read each to widen it just once.
+    fn widened_floats(&self) -> usize {
+        let least_rows = match self.format.precision {
+            Precision::Full => return 0,
+            Precision::Bf16 => 64,
+            Precision::F16 => 24,
+        };
+        let floats = self.format.widened().panel_floats(self.slices[0].steps);
+        if self.band_rows() >= least_rows { floats } else { 0 }
     }
 
     /// As [`Product::run`](super::Product::run).
@@ -138,6 +154,7 @@ impl CrossedProduct {
             let right = &right[self.format.slice(slice)];
             workspace.chunks_exact_mut(length / self.workers).for_each(|own| own[0] = f32::NAN);
             stream.for_each_block(self.blocks, workspace, |block, own| {
+                let (own, widened) = own.split_at_mut(own.len() - self.widened_floats());
                 let mut parts = share(self.bands * panels, self.blocks, block);
                 while !parts.is_empty() {
                     let (number, first) = (parts.start / panels, parts.start % panels);
@@ -161,7 +178,7 @@ impl CrossedProduct {
                         let operands = (tiles.panels_from(right, first), start.within(&columns));
                         let corner = (origin.0 + rows.start, origin.1 + columns.start);
                         tiles.multiply(
-                            self.isa,
+                            (self.isa, widened),
                             operands,
                             (&mut part, &finish, corner),
                             &mut fetch,
@@ -182,7 +199,7 @@ impl CrossedProduct {
         (number, rows): (usize, Range<usize>),
         own: &'a mut [f32],
     ) -> (&'a [f32], Range<*const f32>) {
-        let (held, scaled) = own.split_at_mut(MAX_LANES);
+        let ((held, scaled), level) = (own.split_at_mut(MAX_LANES), self.format.level());
         let (scaled, mut next) = (&mut scaled[..rows.len() * ROW_FLOATS], 0..0);
         if held[0].to_bits() as usize != number {
             held[0] = f32::from_bits(number as u32);
@@ -194,7 +211,7 @@ impl CrossedProduct {
                 let starts = &mut [0; SHORT_BAND_ROWS][..target.len() / ROW_FLOATS];
                 find_starts(&self.starts, top..top + starts.len(), starts);
                 let (first, last, starts) = (starts[0], starts[starts.len() - 1], &*starts);
-                dispatch!(self.isa, simd => thirds.scale(simd, left, starts, target));
+                dispatch!(self.isa, simd => thirds.scale(simd, (left, starts), level, target));
                 let end = last + thirds.reach;
                 next = end..end + (last + self.starts.column_stride(0)).saturating_sub(first);
             }

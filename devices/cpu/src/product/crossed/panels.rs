@@ -2,10 +2,16 @@
 
 use std::ops::Range;
 
+use half::f16;
+
 use super::rows::SIGNS;
 use super::{MOST_STEPS, balance};
 use crate::InstructionSet;
-use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, read, splat, write};
+use crate::product::{BLOCK, Precision, blocks};
+use crate::simd::halves::write_halves;
+use crate::simd::{
+    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, SimdMask, dispatch, read, splat, write,
+};
 
 /// The vectors in a row of a panel.
 pub(super) const VECTORS: usize = 2;
@@ -13,7 +19,7 @@ pub(super) const VECTORS: usize = 2;
 /// The rows of a panel before its steps: each column's excess, negated, and its inverse scale.
 pub(super) const HEADER_ROWS: usize = 2;
 
-/// The largest sum of sizes of a column. Up to it no scale is below 1, so scaling loses nothing.
+/// The largest sum of sizes of a column.
 const LARGEST_TOTAL: f32 = 500_000.0;
 
 /// How one matrix is stored: for each slice of the depth, each panel of columns in turn.
@@ -23,8 +29,8 @@ pub(crate) struct Format {
     pub columns: usize,
     /// The columns in a panel. The last is padded with zeros.
     pub width: usize,
-    /// Whether each float holds a `bf16` of each vector of a row, the first in its low half.
-    pub is_narrow: bool,
+    /// In `bf16`, each float holds one of each vector of a row, the first in its low half.
+    pub precision: Precision,
     /// The depth of each slice but the last.
     slice_depth: usize,
 }
@@ -35,27 +41,38 @@ impl Format {
     pub(crate) fn if_faster(
         isa: InstructionSet,
         (depth, columns): (usize, usize),
-        is_narrow: bool,
+        precision: Precision,
         is_gathered: bool,
     ) -> Option<Self> {
         let (lanes, width) = (isa.lanes(), VECTORS * isa.lanes());
         // Hundredths of a cycle for one row.
         let (vectors, padded) = (columns.div_ceil(lanes), columns.div_ceil(width) * VECTORS);
-        let scaling = depth / lanes * if is_gathered { 400 } else { 200 } + 2000;
+        let scaling = depth / lanes * if is_gathered { 400 } else { 200 } + 3000;
         let is_faster = (37 * depth + 100) * padded + scaling < 50 * depth * vectors;
-        (isa.has_spare_adders() && is_faster).then(|| Self::new(isa, (depth, columns), is_narrow))
+        (isa.has_spare_adders() && is_faster).then(|| Self::new(isa, (depth, columns), precision))
     }
 
     /// The format of a matrix with a depth of at least four.
     pub(crate) fn new(
         isa: InstructionSet,
         (depth, columns): (usize, usize),
-        is_narrow: bool,
+        precision: Precision,
     ) -> Self {
         // Whole vectors in each third, unless that leaves the last slice too little.
         let even = depth.div_ceil(depth.div_ceil(3 * MOST_STEPS)).next_multiple_of(3 * MAX_LANES);
         let slice_depth = if (1..4).contains(&(depth % even)) { even - 3 } else { even };
-        Self { depth, columns, width: VECTORS * isa.lanes(), is_narrow, slice_depth }
+        Self { depth, columns, width: VECTORS * isa.lanes(), precision, slice_depth }
+    }
+
+    /// Scales bring the excess to 4 to this power. A high level makes every column's scale at least
+    /// 1, which is exact. A low one keeps each scaled weight within the range of `f16`.
+    pub(super) fn level(&self) -> u32 {
+        if self.precision == Precision::F16 { 2 } else { 20 }
+    }
+
+    /// How a panel lies once it is widened to `f32`.
+    pub(super) fn widened(self) -> Self {
+        Self { precision: Precision::Full, ..self }
     }
 
     pub(super) fn slices(&self) -> usize {
@@ -76,7 +93,7 @@ impl Format {
 
     /// The floats that hold one depth of a panel.
     fn row_floats(&self) -> usize {
-        self.width >> usize::from(self.is_narrow)
+        self.width >> usize::from(self.precision != Precision::Full)
     }
 
     pub(super) fn panel_floats(&self, steps: usize) -> usize {
@@ -104,19 +121,36 @@ impl Format {
         })
     }
 
-    /// Stores the panel that starts at `column`, from rows that are `pitch` apart and padded with
-    /// zeros. Returns false if a column is not finite or is too large.
+    /// Stores in `matrix` what `fill(columns, block)` gives: for each depth, a row of [`BLOCK`]
+    /// floats that starts with those columns. Returns false if some column cannot be stored exactly.
     pub(crate) fn pack(
         &self,
         isa: InstructionSet,
-        (source, pitch): (&[f32], usize),
+        block: &mut [f32],
+        matrix: &mut [f32],
+        mut fill: impl FnMut(Range<usize>, &mut [f32]),
+    ) -> bool {
+        blocks(self.columns).all(|columns| {
+            fill(columns.clone(), block);
+            if columns.len() < BLOCK {
+                block.chunks_exact_mut(BLOCK).for_each(|row| row[columns.len()..].fill(0.0));
+            }
+            columns.step_by(self.width).all(|column| self.pack_panel(isa, block, column, matrix))
+        })
+    }
+
+    fn pack_panel(
+        &self,
+        isa: InstructionSet,
+        block: &[f32],
         column: usize,
         matrix: &mut [f32],
     ) -> bool {
         self.parts(column).all(|(depths, place)| {
-            let slice = Slice { rows: &source[depths.start * pitch..], pitch, depth: depths.len() };
+            let rows = &block[depths.start * BLOCK + column % BLOCK..];
+            let slice = Slice { format: self, rows, depth: depths.len() };
             let (header, steps) = matrix[place].split_at_mut(HEADER_ROWS * self.width);
-            dispatch!(isa, simd => slice.pack(simd, self.is_narrow, header, steps))
+            dispatch!(isa, simd => slice.pack(simd, header, steps))
         })
     }
 
@@ -139,17 +173,26 @@ impl Format {
                 }
                 let sign = if third == 1 { SIGNS[step % 2] } else { 1.0 };
                 let row = target[depth * pitch..][..columns.len()].iter_mut().zip(inverses);
-                if self.is_narrow {
-                    for (column, (value, inverse)) in (first..).zip(row) {
-                        let bits = match column.checked_sub(lanes) {
-                            None => stored[column].to_bits() << 16,
-                            Some(lane) => stored[lane].to_bits() & 0xFFFF_0000,
-                        };
-                        *value = f32::from_bits(bits) * inverse * sign;
+                match self.precision {
+                    Precision::Full => {
+                        for ((value, inverse), stored) in row.zip(&stored[first..]) {
+                            *value = stored * inverse * sign;
+                        }
                     }
-                } else {
-                    for ((value, inverse), stored) in row.zip(&stored[first..]) {
-                        *value = stored * inverse * sign;
+                    Precision::Bf16 => {
+                        for (column, (value, inverse)) in (first..).zip(row) {
+                            let bits = match column.checked_sub(lanes) {
+                                None => stored[column].to_bits() << 16,
+                                Some(lane) => stored[lane].to_bits() & 0xFFFF_0000,
+                            };
+                            *value = f32::from_bits(bits) * inverse * sign;
+                        }
+                    }
+                    Precision::F16 => {
+                        let stored = &bytemuck::cast_slice::<_, f16>(stored)[first..];
+                        for ((value, inverse), stored) in row.zip(stored) {
+                            *value = stored.to_f32() * inverse * sign;
+                        }
                     }
                 }
             }
@@ -160,8 +203,9 @@ impl Format {
 /// One slice of the depth of one panel, as it is given.
 #[derive(Clone, Copy)]
 struct Slice<'a> {
+    format: &'a Format,
+    /// They are [`BLOCK`] apart.
     rows: &'a [f32],
-    pitch: usize,
     depth: usize,
 }
 
@@ -174,7 +218,7 @@ impl Slice<'_> {
         for (third, value) in thirds.iter_mut().enumerate() {
             let depth = third * steps + step;
             if depth < self.depth {
-                *value = read(simd, self.rows, depth * self.pitch + vector * lanes, lanes);
+                *value = read(simd, self.rows, depth * BLOCK + vector * lanes, lanes);
             }
         }
         thirds[1] *= SIGNS[step % 2];
@@ -197,7 +241,8 @@ impl Slice<'_> {
             if total.is_nan() || total > LARGEST_TOTAL {
                 return None;
             }
-            let (scale, inverse) = balance(unsigned.as_slice()[lane], total * LIFT);
+            let (scale, inverse) =
+                balance(unsigned.as_slice()[lane], total * LIFT, self.format.level());
             scales.as_mut_slice()[lane] = scale * LIFT;
             inverses.as_mut_slice()[lane] = if total == 0.0 { 0.0 } else { inverse / LIFT };
         }
@@ -205,33 +250,42 @@ impl Slice<'_> {
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(
-        &self,
-        simd: S,
-        is_narrow: bool,
-        header: &mut [f32],
-        steps: &mut [f32],
-    ) -> bool {
-        let lanes = Floats::<S>::LEN;
+    fn pack<S: Simd>(&self, simd: S, header: &mut [f32], steps: &mut [f32]) -> bool {
+        let (lanes, row_floats) = (Floats::<S>::LEN, self.format.row_floats());
+        // As in the tiles.
+        assert!(lanes >= 8);
         let (Some(first), Some(second)) = (self.scales(simd, 0), self.scales(simd, 1)) else {
             return false;
         };
         let (scales, mut excess) = ([first, second], [splat(simd, 0.0); VECTORS]);
-        let row_floats = if is_narrow { lanes } else { VECTORS * lanes };
         for (step, target) in steps.chunks_exact_mut(3 * row_floats).enumerate() {
-            let mut values = [self.step(simd, step, 0), self.step(simd, step, 1)];
+            let given = [self.step(simd, step, 0), self.step(simd, step, 1)];
+            let mut values = given;
             for ((values, excess), [scale, _]) in values.iter_mut().zip(&mut excess).zip(scales) {
                 *values = [values[0] * scale, values[1] * scale, values[2] * scale];
                 *excess = (-values[0]).mul_add(values[1], *excess);
             }
             for (third, row) in target.chunks_exact_mut(row_floats).enumerate() {
                 let (low, high) = (values[0][third], values[1][third]);
-                if is_narrow {
-                    let both = Floats::<S>::from_bits(low.to_bits() >> 16 | high.to_bits());
-                    write(simd, both, row, 0, lanes);
-                } else {
-                    write(simd, low, row, 0, lanes);
-                    write(simd, high, row, lanes, lanes);
+                match self.format.precision {
+                    Precision::Full => {
+                        write(simd, low, row, 0, lanes);
+                        write(simd, high, row, lanes, lanes);
+                    }
+                    Precision::Bf16 => {
+                        let both = Floats::<S>::from_bits(low.to_bits() >> 16 | high.to_bits());
+                        write(simd, both, row, 0, lanes);
+                    }
+                    Precision::F16 => {
+                        let row = bytemuck::cast_slice_mut(row);
+                        let low = write_halves(simd, low, row) * first[1];
+                        let high = write_halves(simd, high, &mut row[lanes..]) * second[1];
+                        if !(low.simd_eq(given[0][third]) & high.simd_eq(given[1][third]))
+                            .all_true()
+                        {
+                            return false;
+                        }
+                    }
                 }
             }
         }

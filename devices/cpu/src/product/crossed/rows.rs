@@ -66,8 +66,8 @@ impl Thirds {
     pub(super) fn scale<S: Simd>(
         &self,
         simd: S,
-        left: &[f32],
-        starts: &[usize],
+        (left, starts): (&[f32], &[usize]),
+        level: u32,
         target: &mut [f32],
     ) {
         let is_gathered = !self.pieces.is_empty();
@@ -101,7 +101,7 @@ impl Thirds {
             {
                 let (scale, inverse) = match total {
                     0.0 => (1.0, 0.0),
-                    _ if SCALABLE.contains(&total) => balance(unsigned, total),
+                    _ if SCALABLE.contains(&total) => balance(unsigned, total, level),
                     _ => (1.0, f32::NAN),
                 };
                 (row[EXCESS], row[INVERSE]) = (-excess * scale * scale, inverse);

@@ -9,10 +9,17 @@ use super::rows::{EXCESS, INVERSE, ROW_FLOATS};
 use crate::InstructionSet;
 use crate::head::Finish;
 use crate::matrix::Matrix;
-use crate::product::Start;
+use crate::product::{Precision, Start};
+use crate::simd::halves::load_halves;
 use crate::simd::{
     Floats, MAX_LANES, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, prefetch, splat,
+    write,
 };
+
+// Each [`Precision`], as a constant that code can be compiled for.
+const FULL: u8 = Precision::Full as u8;
+const BF16: u8 = Precision::Bf16 as u8;
+const F16: u8 = Precision::F16 as u8;
 
 /// The most rows in a tile: their sums take half of the registers.
 const fn tile_rows(lanes: usize) -> usize {
@@ -74,23 +81,46 @@ impl Tiles<'_> {
     }
 
     /// Multiplies the rows by as many `panels` as `result` has columns for. It starts at `corner`
-    /// of what `finish` is for.
+    /// of what `finish` is for. Unless `widened` is empty, each panel is widened into it first.
     pub(super) fn multiply(
         &self,
-        isa: InstructionSet,
+        (isa, widened): (InstructionSet, &mut [f32]),
         operands: (&[f32], Start<'_>),
         (result, finish, corner): (&mut Matrix<'_>, &Finish<'_>, (usize, usize)),
         fetch: &mut Fetch,
     ) {
-        let result = (&finish.over(corner, result), result);
-        match self.format.is_narrow {
-            true => dispatch!(isa, simd => self.all::<_, true>(simd, operands, result, fetch)),
-            false => dispatch!(isa, simd => self.all::<_, false>(simd, operands, result, fetch)),
+        if !widened.is_empty() {
+            let (format, floats) = (&self.format.widened(), self.format.panel_floats(self.steps));
+            let (tiles, rows) = (Tiles { format, ..*self }, result.rows());
+            for (index, first) in (0..result.columns()).step_by(format.width).enumerate() {
+                let columns = first..result.columns().min(first + format.width);
+                let (panel, wide) = (&operands.0[index * floats..][..floats], &mut *widened);
+                dispatch!(isa, simd => match self.format.precision {
+                    Precision::Bf16 => widen::<_, BF16>(simd, panel, wide),
+                    _ => widen::<_, F16>(simd, panel, wide),
+                });
+                let operands = (&*widened, operands.1.within(&columns));
+                let result =
+                    (&mut result.part(0..rows, columns), finish, (corner.0, corner.1 + first));
+                tiles.multiply((isa, &mut []), operands, result, fetch);
+            }
+            return;
         }
+        let result = (&finish.over(corner, result), result);
+        macro_rules! stored_as {
+            ($($precision:ident $stored:ident),+) => {
+                match self.format.precision {
+                    $(Precision::$precision => {
+                        dispatch!(isa, simd => self.all::<_, $stored>(simd, operands, result, fetch))
+                    })+
+                }
+            };
+        }
+        stored_as!(Full FULL, Bf16 BF16, F16 F16)
     }
 
     #[inline(always)]
-    fn all<S: Simd, const NARROW: bool>(
+    fn all<S: Simd, const STORED: u8>(
         &self,
         simd: S,
         (panels, start): (&[f32], Start<'_>),
@@ -100,7 +130,7 @@ impl Tiles<'_> {
         let (lanes, rows, columns) = (Floats::<S>::LEN, result.rows(), result.columns());
         let (width, most) = (VECTORS * lanes, tile_rows(lanes));
         // No set with narrower vectors has spare adders, so this also keeps their code out.
-        assert!(lanes >= 8 && width == self.format.width && NARROW == self.format.is_narrow);
+        assert!(lanes >= 8 && width == self.format.width && STORED == self.format.precision as u8);
         assert!(self.steps <= MOST_STEPS && rows * ROW_FLOATS == self.rows.len());
         let is_scaled = |row: usize| !self.rows[row * ROW_FLOATS + INVERSE].is_nan();
         let (all_scaled, floats) = ((0..rows).all(is_scaled), self.format.panel_floats(self.steps));
@@ -125,9 +155,9 @@ impl Tiles<'_> {
                         unsafe {
                             match height {
                                 $($height if $height <= most => {
-                                    tile.run::<S, $height, NARROW, true>(simd, result, fetch)
+                                    tile.run::<S, $height, STORED, true>(simd, result, fetch)
                                 })+
-                                _ => tile.run::<S, 1, NARROW, false>(simd, result, fetch),
+                                _ => tile.run::<S, 1, STORED, false>(simd, result, fetch),
                             }
                         }
                     };
@@ -137,6 +167,20 @@ impl Tiles<'_> {
             }
             fetch.next = fetch.next.min(following);
         }
+    }
+}
+
+#[inline(always)]
+fn widen<S: Simd, const STORED: u8>(simd: S, panel: &[f32], wide: &mut [f32]) {
+    let lanes = Floats::<S>::LEN;
+    let (header, rows) = panel.split_at(HEADER_ROWS * VECTORS * lanes);
+    wide[..header.len()].copy_from_slice(header);
+    let targets = wide[header.len()..].chunks_exact_mut(VECTORS * lanes);
+    for (row, target) in rows.chunks_exact(lanes).zip(targets) {
+        // SAFETY: a narrow row is one vector of floats.
+        let [low, high] = unsafe { panel_row::<S, STORED>(simd, row.as_ptr()) };
+        write(simd, low, target, 0, lanes);
+        write(simd, high, target, lanes, lanes);
     }
 }
 
@@ -153,20 +197,20 @@ impl Tile<'_> {
     /// There are `ROWS` rows here and in the target. The panel has all the steps.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    unsafe fn run<S: Simd, const ROWS: usize, const NARROW: bool, const CROSSED: bool>(
+    unsafe fn run<S: Simd, const ROWS: usize, const STORED: u8, const CROSSED: bool>(
         &self,
         simd: S,
         target: Target<'_, '_>,
         fetch: &mut Fetch,
     ) {
         let (lanes, rows, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
-        let row_floats = if NARROW { lanes } else { VECTORS * lanes };
+        let row_floats = if STORED == FULL { VECTORS * lanes } else { lanes };
         let (mut sums, mut ahead) = ([[splat(simd, 0.0); VECTORS]; ROWS], *fetch);
         target.finish.fetch::<S, ROWS, VECTORS>((target.top, target.columns.start));
         // SAFETY: every access is to the result, the bias, the panel or one of the rows.
         unsafe {
             if CROSSED {
-                let excess = panel_row::<S, false>(simd, header);
+                let excess = panel_row::<S, FULL>(simd, header);
                 for row in 0..ROWS {
                     for vector in 0..VECTORS {
                         sums[row][vector] = excess[vector] + *rows.add(row * ROW_FLOATS + EXCESS);
@@ -177,11 +221,11 @@ impl Tile<'_> {
             for _ in 0..self.steps {
                 ahead.step();
                 if CROSSED {
-                    cross::<S, ROWS, NARROW>(simd, &mut sums, left, right);
+                    cross::<S, ROWS, STORED>(simd, &mut sums, left, right);
                 } else {
-                    let inverses = panel_row::<S, false>(simd, header.add(VECTORS * lanes));
+                    let inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
                     for third in 0..3 {
-                        let [a, b] = panel_row::<S, NARROW>(simd, right.add(third * row_floats));
+                        let [a, b] = panel_row::<S, STORED>(simd, right.add(third * row_floats));
                         let weights = [a * inverses[0], b * inverses[1]];
                         add_plainly(simd, &mut sums[0], *left.add(third * MOST_STEPS), weights);
                     }
@@ -192,7 +236,7 @@ impl Tile<'_> {
 
             let mut inverses = [splat(simd, 1.0); VECTORS];
             if CROSSED {
-                inverses = panel_row::<S, false>(simd, header.add(VECTORS * lanes));
+                inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
                 for row in 0..ROWS {
                     for vector in 0..VECTORS {
                         sums[row][vector] *= *rows.add(row * ROW_FLOATS + INVERSE);
@@ -217,7 +261,7 @@ impl Tile<'_> {
 /// # Safety
 /// `left` is at a step of the first of `ROWS` rows, and `right` at a step of a panel.
 #[inline(always)]
-unsafe fn cross<S: Simd, const ROWS: usize, const NARROW: bool>(
+unsafe fn cross<S: Simd, const ROWS: usize, const STORED: u8>(
     simd: S,
     sums: &mut [[Floats<S>; VECTORS]; ROWS],
     left: *const f32,
@@ -225,17 +269,17 @@ unsafe fn cross<S: Simd, const ROWS: usize, const NARROW: bool>(
 ) {
     const LAG: usize = 3;
     let lanes = Floats::<S>::LEN;
-    let row_floats = if NARROW { lanes } else { VECTORS * lanes };
+    let row_floats = if STORED == FULL { VECTORS * lanes } else { lanes };
     // SAFETY: a step has three depths in each row and in the panel.
     unsafe {
         let factor = |row: usize, third: usize| *left.add(row * ROW_FLOATS + third * MOST_STEPS);
-        let first = panel_row::<S, NARROW>(simd, right);
-        let second = panel_row::<S, NARROW>(simd, right.add(row_floats));
+        let first = panel_row::<S, STORED>(simd, right);
+        let second = panel_row::<S, STORED>(simd, right.add(row_floats));
         // With registers for it, each row's plain depth follows the crossing of a later row. That
         // keeps adders and multipliers busy together, in the same order for every sum.
         let early = (lanes == 16).then(
             #[inline(always)]
-            || panel_row::<S, NARROW>(simd, right.add(2 * row_floats)),
+            || panel_row::<S, STORED>(simd, right.add(2 * row_floats)),
         );
         for row in 0..ROWS {
             let (x, y) = (splat(simd, factor(row, 0)), splat(simd, factor(row, 1)));
@@ -248,7 +292,7 @@ unsafe fn cross<S: Simd, const ROWS: usize, const NARROW: bool>(
         }
         let (third, done) = match early {
             Some(third) => (third, ROWS.saturating_sub(LAG)),
-            None => (panel_row::<S, NARROW>(simd, right.add(2 * row_floats)), 0),
+            None => (panel_row::<S, STORED>(simd, right.add(2 * row_floats)), 0),
         };
         for (row, sums) in sums.iter_mut().enumerate() {
             if row >= done {
@@ -273,18 +317,17 @@ fn add_plainly<S: Simd>(
 /// # Safety
 /// One row of a panel is readable at `from`.
 #[inline(always)]
-unsafe fn panel_row<S: Simd, const NARROW: bool>(
-    simd: S,
-    from: *const f32,
-) -> [Floats<S>; VECTORS] {
+unsafe fn panel_row<S: Simd, const STORED: u8>(simd: S, from: *const f32) -> [Floats<S>; VECTORS] {
     let lanes = Floats::<S>::LEN;
     // SAFETY: the caller's promise.
     unsafe {
-        if NARROW {
-            let both = load(simd, from, lanes).to_bits();
-            [Floats::<S>::from_bits(both << 16), Floats::<S>::from_bits(both & 0xFFFF_0000)]
-        } else {
-            [load(simd, from, lanes), load(simd, from.add(lanes), lanes)]
+        match STORED {
+            BF16 => {
+                let both = load(simd, from, lanes).to_bits();
+                [Floats::<S>::from_bits(both << 16), Floats::<S>::from_bits(both & 0xFFFF_0000)]
+            }
+            F16 => [load_halves(simd, from.cast()), load_halves(simd, from.add(lanes / 2).cast())],
+            _ => [load(simd, from, lanes), load(simd, from.add(lanes), lanes)],
         }
     }
 }
