@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{slice_from_raw_parts_mut, without_provenance_mut};
 
-use crate::{Result, error};
+use crate::{Result, ensure, error, machine_bytes};
 
 /// The alignment of every buffer and of every tensor in the arena: one cache line.
 pub const ALIGNMENT: usize = 64;
@@ -36,6 +36,7 @@ impl Buffer {
         if bytes == 0 {
             return Ok(Self::default());
         }
+        check_size(bytes)?;
         // It over-allocates instead of asking for alignment, because only then do large buffers
         // come as untouched pages that cost nothing until they are written.
         let mut storage = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(ALIGNMENT - 1))
@@ -47,6 +48,7 @@ impl Buffer {
     /// As [`zeroed`](Self::zeroed), for weights and arenas. On Linux a large one lies in huge
     /// pages, right after the last, and costs a system call to free.
     pub fn lasting(bytes: usize) -> Result<Self> {
+        check_size(bytes)?;
         #[cfg(all(target_os = "linux", not(miri)))]
         if let Some(mut pages) =
             (bytes >= 64 << 10).then(|| crate::pages::Pages::take(bytes)).flatten()
@@ -63,6 +65,12 @@ impl Buffer {
         buffer.copy_from_slice(bytes);
         Ok(buffer)
     }
+}
+
+fn check_size(bytes: usize) -> Result {
+    let most = machine_bytes();
+    ensure!(bytes <= most, OutOfMemory, "cannot allocate {bytes} bytes: there are only {most}");
+    Ok(())
 }
 
 impl Default for Buffer {

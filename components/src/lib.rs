@@ -4,6 +4,8 @@
 //! writable slots disjoint, and [`task`] checks every operand against them. Whatever the rest of
 //! the engine or a user's system does to a component, a kernel gets valid slices or an error.
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod buffer;
 pub mod device;
 mod dtype;
@@ -12,6 +14,7 @@ mod error;
 mod evaluate;
 pub mod kernel;
 mod layout;
+mod machine;
 pub mod memory;
 mod minifloat;
 pub mod op;
@@ -31,6 +34,7 @@ pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use evaluate::evaluate;
 pub use half::{bf16, f16};
 pub use layout::{Dims, Layout, MAX_RANK, byte_size, dense_strides, elements};
+pub use machine::machine_bytes;
 pub use minifloat::{Minifloat, Rounding};
 pub use tensor::{Integers, Storage, Tensor, TensorMut, TensorView};
 pub use value::Value;

@@ -242,6 +242,11 @@ impl Memory {
         Ok(())
     }
 
+    /// The bytes that are left within the limit.
+    pub fn spare(&self) -> usize {
+        self.limit.saturating_sub(self.allocated)
+    }
+
     /// The most bytes that `slot` could grow to within the limit.
     pub fn headroom(&self, slot: Slot) -> usize {
         self.limit.saturating_sub(self.allocated - self.backings[slot.index()].owned.len())

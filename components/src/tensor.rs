@@ -202,7 +202,8 @@ impl<'a> TensorView<'a> {
         byte_size(dtype, shape)?;
         let fits = strides.is_empty() || strides.len() == shape.len();
         ensure!(fits, Invalid, "strides {strides:?} do not fit shape {shape:?}");
-        check_alignment(dtype, bytes)?;
+let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
+check_alignment(dtype, bytes)?;
         let needed = extent(shape, strides).saturating_mul(dtype.size());
         let Some(bytes) = bytes.get(..needed) else {
             bail!(Invalid, "{dtype} {shape:?} needs {needed} bytes, got {}", bytes.len());
@@ -368,7 +369,8 @@ impl<'a> TensorMut<'a> {
     /// Lends aligned `bytes` for elements of `dtype`.
     #[inline]
     pub fn from_bytes(dtype: DType, bytes: &'a mut [u8]) -> Result<Self> {
-        check_alignment(dtype, bytes)?;
+let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
+ check_alignment(dtype, bytes)?;
         Ok(Self { dtype, bytes })
     }
 
@@ -389,6 +391,11 @@ impl<'a> TensorMut<'a> {
 fn check_type<T: Element>(dtype: DType) -> Result {
     ensure!(dtype == T::DTYPE, Invalid, "expected {}, got {dtype}", T::DTYPE);
     Ok(())
+}
+
+/// Aligned for every type, which a caller's empty slice need not be.
+fn no_bytes() -> &'static mut [u8] {
+ bytemuck::cast_slice_mut::<u64, u8>(&mut [])
 }
 
 #[inline]

@@ -1,7 +1,6 @@
 //! The engine: what is registered once, and applies to every model that it loads.
 
 use std::marker::PhantomData;
-use std::path::Path;
 use std::sync::Arc;
 
 use ahash::AHashMap;
@@ -9,8 +8,6 @@ use bevy_ecs::prelude::{Component, Entity, In, InMut, World};
 use stepwell_components::entities::SourceNode;
 use stepwell_components::{Error, Result, catch_panic, error};
 use stepwell_cpu::InstructionSet;
-use stepwell_formats::mindir::MindirReader;
-use stepwell_formats::onnx::OnnxReader;
 use stepwell_graph::{Backend, Graph};
 use stepwell_systems::{AddedSystem, Extensions, Launch, Outcome, Position, WatchedNode};
 
@@ -35,8 +32,8 @@ type Setup = Arc<dyn Fn(&mut World) + Send + Sync>;
 #[derive(Clone)]
 pub struct Engine {
     runtimes: Arc<RuntimeManager>,
-    onnx: Arc<OnnxReader>,
-    mindir: Arc<MindirReader>,
+    #[cfg(feature = "onnx")]
+    pub(crate) readers: Arc<stepwell_formats::Readers>,
     backends: AHashMap<String, Arc<Backend>>,
     pub(crate) extensions: Extensions,
     pub(crate) rewrites: Vec<Rewrite>,
@@ -46,12 +43,10 @@ pub struct Engine {
 impl Engine {
     /// An engine with the built-in operators, and the CPU's fastest instruction set.
     pub fn new() -> Self {
-        let (runtimes, onnx) =
-            (Arc::clone(RuntimeManager::global()), Arc::new(OnnxReader::standard()));
         let mut engine = Self {
-            runtimes,
-            onnx,
-            mindir: Arc::new(MindirReader::standard()),
+            runtimes: Arc::clone(RuntimeManager::global()),
+            #[cfg(feature = "onnx")]
+            readers: Arc::new(stepwell_formats::Readers::standard()),
             backends: AHashMap::new(),
             extensions: Extensions::default(),
             rewrites: Vec::new(),
@@ -101,7 +96,17 @@ impl Engine {
         position: impl Into<Position>,
         system: impl AddedSystem<(), Out, Marker>,
     ) -> &mut Self {
-        self.extensions.in_stage(position.into(), system);
+        self.add_named_system(std::any::type_name_of_val(&system), position, system)
+    }
+
+    /// As [`add_system`](Self::add_system), with the name that errors give it.
+    pub fn add_named_system<Out: Outcome, Marker>(
+        &mut self,
+        name: &str,
+        position: impl Into<Position>,
+        system: impl AddedSystem<(), Out, Marker>,
+    ) -> &mut Self {
+        self.extensions.in_stage(name, position.into(), system);
         self
     }
 
@@ -153,40 +158,9 @@ impl Engine {
         Arc::make_mut(self.backends.entry(name.into()).or_default())
     }
 
-    /// The ONNX reader, to add operators to.
-    pub fn onnx(&mut self) -> &mut OnnxReader {
-        Arc::make_mut(&mut self.onnx)
-    }
-
-    /// The MindIR reader, to add primitives to.
-    pub fn mindir(&mut self) -> &mut MindirReader {
-        Arc::make_mut(&mut self.mindir)
-    }
-
     /// The manager of device runtimes.
     pub fn runtimes(&self) -> &Arc<RuntimeManager> {
         &self.runtimes
-    }
-
-    /// Reads an ONNX or MindIR model, with its external data.
-    pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        let path = path.as_ref();
-        let is_mindir = MindirReader::recognizes_file(path);
-        Ok(self.model(if is_mindir {
-            self.mindir.read_file(path)
-        } else {
-            self.onnx.read_file(path)
-        }?))
-    }
-
-    /// Reads an ONNX or MindIR model from memory.
-    pub fn load_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        let is_mindir = MindirReader::recognizes(bytes);
-        Ok(self.model(if is_mindir {
-            self.mindir.read_bytes(bytes)
-        } else {
-            self.onnx.read_bytes(bytes)
-        }?))
     }
 
     /// Makes a model of a graph.

@@ -20,10 +20,20 @@
 //! assert_eq!(outputs.get("y")?.as_slice::<f32>()?, [0.0, 2.0]);
 //! # Ok::<(), stepwell::Error>(())
 //! ```
+//!
+//! | Feature | Adds | Default |
+//! |---|---|---|
+//! | `onnx`, `mindir` | the readers, and `Engine::load` | yes |
+//! | `observers` | `observe`: dump, first NaN, recorder and profiler | yes |
+//! | `ndarray` | `TryFrom` between tensors and `ndarray`'s views | no |
+//! | `criterion` | `benchmark`: a figure for each stage of your own model | no |
+#![forbid(unsafe_code)]
 
 #[cfg(feature = "criterion")]
 pub mod benchmark;
 mod engine;
+#[cfg(feature = "onnx")]
+mod load;
 mod model;
 #[cfg(feature = "observers")]
 pub mod observe;
@@ -45,12 +55,16 @@ pub use steps::Inputs;
 pub use stepwell_components::Value;
 pub use stepwell_components::device::Device;
 pub use stepwell_components::port::{Dim, Form, Port};
-pub use stepwell_components::{DType, Element, Error, ErrorKind, Result};
+pub use stepwell_components::{DType, Element, Error, ErrorKind, MAX_RANK, Result, catch_panic};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;
-pub use stepwell_formats::{files, mindir, onnx};
+pub use stepwell_formats::files;
+#[cfg(feature = "mindir")]
+pub use stepwell_formats::mindir;
+#[cfg(feature = "onnx")]
+pub use stepwell_formats::onnx;
 pub use stepwell_graph::{
-    Graph, GraphBuilder, LoopBody, LoopResults, ValueId, Weight, compose, ops,
+    Graph, GraphBuilder, LoopBody, LoopResults, Metadata, ValueId, Weight, compose, ops,
 };
 pub use stepwell_systems::{CancelToken, MemoryReport, Position, ResizeActor, Stage};
 pub use stepwell_systems::{Statistics, Strategy, Ticket};

@@ -9,7 +9,7 @@ use stepwell_components::entities::Name;
 use stepwell_components::port::{Form, Port};
 use stepwell_components::program::{Carry, Program};
 use stepwell_components::{Result, catch_panic, error};
-use stepwell_graph::{Graph, Target, Targets, Weight, lower, rewrite};
+use stepwell_graph::{Graph, Metadata, Target, Targets, Weight, lower, rewrite};
 
 use crate::{Engine, Session, SessionOptions};
 
@@ -136,6 +136,17 @@ impl Model {
     /// The outputs, in the model's order.
     pub fn outputs(&self) -> &[Port] {
         self.0.outputs.listed()
+    }
+
+    /// The input or weight called `name`.
+    #[inline]
+    pub fn input(&self, name: &str) -> Result<&Port> {
+        Ok(&self.0.inputs.list[self.0.inputs.find(name, 0)?])
+    }
+
+    /// What the model's file says about it.
+    pub fn metadata(&self) -> &Metadata {
+        &self.0.graph.metadata
     }
 
     /// The named weights. Each session has its own copy of those that a step updates.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use stepwell_components::device::Device;
 use stepwell_components::entities::Name;
 use stepwell_components::program::{Carry, CarryMode};
-use stepwell_components::{Result, Tensor, TensorMut, TensorView, ensure, error};
+use stepwell_components::{Result, Tensor, TensorMut, TensorView, ensure, error, machine_bytes};
 use stepwell_systems::{Bindings, CancelToken, MemoryReport, ResizeActor, Results, Scheduler};
 use stepwell_systems::{Settings, Statistics, Strategy};
 
@@ -29,7 +29,8 @@ pub struct SessionOptions {
     pub strategy: Strategy,
     /// The most bytes of plans to keep for shapes that may come again. The default is 32 MiB.
     pub plan_cache_bytes: usize,
-    /// The most bytes of tensors, not counting weights. The default is no limit.
+    /// The most bytes of tensors, not counting weights. The default is what the machine or the
+    /// process's control group has.
     pub memory_limit: Option<usize>,
     /// The seed of random operators. The default differs for each session.
     pub seed: Option<u64>,
@@ -62,7 +63,6 @@ pub struct Session {
     pub(crate) is_stale: bool,
     settings: Settings,
     token: CancelToken,
-    deadline: Option<Instant>,
 }
 
 fn build(model: &Model, variant: &Variant, settings: &Settings) -> Result<Scheduler> {
@@ -84,7 +84,7 @@ impl Session {
             threads: options.threads,
             strategy: options.strategy,
             plan_cache_bytes: options.plan_cache_bytes,
-            memory_limit: options.memory_limit.unwrap_or(usize::MAX),
+            memory_limit: options.memory_limit.unwrap_or_else(machine_bytes),
             seed: options.seed.unwrap_or_else(|| ahash::RandomState::new().hash_one(())),
         };
         let variant = Variant {
@@ -94,8 +94,8 @@ impl Session {
             carries: model.graph().updates().collect(),
             thawed: Vec::new(),
         };
-        let (mut scheduler, token) = (build(&model, &variant, &settings)?, CancelToken::default());
-        scheduler.set_interrupt(token.clone(), None);
+        let mut scheduler = build(&model, &variant, &settings)?;
+        let token = scheduler.interrupt().token.clone();
         let mut session = Self {
             scheduler,
             model,
@@ -104,7 +104,6 @@ impl Session {
             is_stale: false,
             settings,
             token,
-            deadline: None,
         };
         session.reset_state()?;
         Ok(session)
@@ -183,7 +182,6 @@ impl Session {
     fn rebuild(&mut self) -> Result {
         let mut scheduler = build(&self.model, &self.variant, &self.settings)?;
         scheduler.continue_from(&mut self.scheduler)?;
-        scheduler.set_interrupt(self.token.clone(), self.deadline);
         (self.scheduler, self.is_stale) = (scheduler, false);
         Ok(())
     }
@@ -263,8 +261,13 @@ impl Session {
 
     /// Fails any step that is still running at `deadline`, between two kernels or iterations.
     pub fn set_deadline(&mut self, deadline: Option<Instant>) {
-        self.deadline = deadline;
-        self.scheduler.set_interrupt(self.token.clone(), deadline);
+        self.scheduler.interrupt().deadline = deadline;
+    }
+
+    /// Has `check` called between kernels and iterations, on any of a step's threads. If it gives
+    /// an error, the step fails with that.
+    pub fn set_check(&mut self, check: impl Fn() -> Result + Send + Sync + 'static) {
+        self.scheduler.interrupt().hook = Some(Arc::new(check));
     }
 
     /// Starts the random sequence again, from `seed`.

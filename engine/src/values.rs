@@ -1,8 +1,29 @@
 //! Steps whose inputs or outputs are sequences or optionals.
 
-use stepwell_components::{Result, Value};
+use stepwell_components::entities::Name;
+use stepwell_components::{Result, Tensor, Value};
 
-use crate::{Outputs, Session};
+use crate::{Model, Outputs, Session};
+
+impl Model {
+    /// The plain tensors that give these values to a step, each with the name of its port. An
+    /// optional input that is left out is absent.
+    pub fn split_values<'a, N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, &'a Value)>,
+    ) -> Result<Vec<(Name, Tensor)>> {
+        let mut tensors = Vec::new();
+        for (name, value) in inputs {
+            tensors.extend(self.input(name.as_ref())?.split(value)?);
+        }
+        for port in self.inputs().iter().filter(|port| port.form.is_optional()) {
+            if tensors.iter().all(|(name, _)| *name != port.name) {
+                tensors.extend(port.split(&Value::Absent)?);
+            }
+        }
+        Ok(tensors)
+    }
+}
 
 impl Session {
     /// Runs one step on values of any [`Form`](crate::Form), and returns all outputs in the model's
@@ -11,16 +32,8 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (N, &'a Value)>,
     ) -> Result<Vec<Value>> {
-        let (model, mut tensors) = (self.model.clone(), Vec::new());
-        let ports = &model.0.inputs;
-        for (position, (name, value)) in inputs.into_iter().enumerate() {
-            tensors.extend(ports.list[ports.find(name.as_ref(), position)?].split(value)?);
-        }
-        for port in model.inputs().iter().filter(|port| port.form.is_optional()) {
-            if tensors.iter().all(|(name, _)| *name != port.name) {
-                tensors.extend(port.split(&Value::Absent)?);
-            }
-        }
+        let model = self.model.clone();
+        let tensors = model.split_values(inputs)?;
         let outputs = self.run(tensors.iter().map(|(name, tensor)| (&**name, tensor.view())))?;
         model.outputs().iter().map(|port| outputs.value(&port.name)).collect()
     }

@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use stepwell_components::{Buffer, Error, Result, ensure, error};
 
+use crate::impostors::{explain, first_bytes};
+
 /// Reads `bytes` at `offset` of the file that the model at `owner` calls `location`. They are
 /// copied, not mapped: a mapped file that is later cut short would kill the host.
 pub(crate) fn read(
@@ -30,7 +32,12 @@ pub(crate) fn read(
         file.read_exact(&mut data)?;
         Ok(data)
     };
-    read().map_err(|error: Error| error.context(format_args!("external data '{location}'")))
+    let explain = |error| match locate(location, owner) {
+        Ok(path) => explain(error, &first_bytes(&path)),
+        Err(_) => error,
+    };
+    read()
+        .map_err(|error: Error| explain(error).context(format_args!("external data '{location}'")))
 }
 
 /// Finds external data, which must be a file under the model's folder. Hugging Face's cache links

@@ -14,8 +14,33 @@ use crate::packing::unpack;
 /// Fields of this many bytes are read straight into the memory that their tensor will keep.
 const LARGE: usize = 64 << 10;
 
-/// The message in the file at `path`. The outer error is one of reading.
-pub(crate) fn decode_file<M: Message + Default>(path: &Path) -> Result<Result<M, DecodeError>> {
+/// Where a model is.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    File(&'a Path),
+    /// In memory, perhaps as a copy of a file.
+    Bytes(&'a [u8], Option<&'a Path>),
+}
+
+impl<'a> Source<'a> {
+    /// The path that its external data is beside.
+    pub(crate) fn path(self) -> Option<&'a Path> {
+        match self {
+            Self::File(path) => Some(path),
+            Self::Bytes(_, path) => path,
+        }
+    }
+
+    /// Its message. The outer error is one of reading.
+    pub(crate) fn decode<M: Message + Default>(self) -> Result<Result<M, DecodeError>> {
+        match self {
+            Self::File(path) => decode_file(path),
+            Self::Bytes(bytes, _) => decode(bytes, bytes.len()),
+        }
+    }
+}
+
+fn decode_file<M: Message + Default>(path: &Path) -> Result<Result<M, DecodeError>> {
     let mut file = File::open(path)?;
     let metadata = file.metadata()?;
     if let (true, Ok(length)) = (metadata.is_file(), metadata.len().try_into()) {
@@ -28,7 +53,7 @@ pub(crate) fn decode_file<M: Message + Default>(path: &Path) -> Result<Result<M,
 }
 
 /// The message in the next `length` bytes of `source`.
-pub(crate) fn decode<M: Message + Default>(
+fn decode<M: Message + Default>(
     mut source: impl Read,
     length: usize,
 ) -> Result<Result<M, DecodeError>> {

@@ -11,6 +11,9 @@ use stepwell_components::{DType, Element, Result, Tensor, ensure, error};
 use crate::ops::{Gate, LoopEntrance, LoopExit, Merge, is_loop};
 use crate::{Graph, Node, Scope, ValueId, ValueInfo, Weight};
 
+/// Counted after a reader has composed its operators.
+const MOST_NODES: usize = 1 << 22;
+
 /// What the body of a loop is given.
 #[derive(Clone, Debug)]
 pub struct LoopBody {
@@ -288,6 +291,11 @@ impl GraphBuilder {
         let op = op.into();
         let origin = self.origin_of(&op);
         let after = std::mem::take(&mut self.after);
+        ensure!(
+            self.graph.nodes.len() < MOST_NODES,
+            Unsupported,
+            "a graph may have at most {MOST_NODES} nodes"
+        );
         let dtype = |&input| self.graph.value(input).dtype;
         let dtypes: SmallVec<[DType; 8]> = inputs.iter().map(dtype).collect();
         let dtypes = op.dtypes(&dtypes).map_err(|error| origin.blame(error))?;

@@ -11,9 +11,9 @@ use stepwell_components::op::{Effect, Op, Reads};
 use stepwell_components::port::Port;
 use stepwell_components::{DType, Result, Tensor, error};
 
-use crate::Weight;
 use crate::ops::LoopExit;
 use crate::sources::Source;
+use crate::{Metadata, Weight};
 
 /// A tensor of a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -99,6 +99,8 @@ impl Node {
 /// A computation, built with a [`GraphBuilder`](crate::GraphBuilder) or read from a file.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
+    /// What its file says about it.
+    pub metadata: Arc<Metadata>,
     pub(crate) values: Vec<ValueInfo>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) inputs: Vec<(Port, ValueId)>,

@@ -28,11 +28,15 @@ impl CancelToken {
     }
 }
 
-/// The reasons to stop a step early.
+/// The reasons to stop a step early, which are checked between kernels and iterations.
 #[derive(Clone, Default)]
-pub(crate) struct Interrupt {
+pub struct Interrupt {
+    /// Stops it when it is cancelled.
     pub token: CancelToken,
+    /// Stops it at this time.
     pub deadline: Option<Instant>,
+    /// Stops it with the error that this gives.
+    pub hook: Option<Arc<dyn Fn() -> Result + Send + Sync>>,
 }
 
 impl Interrupt {
@@ -41,6 +45,6 @@ impl Interrupt {
         ensure!(!self.token.is_cancelled(), Cancelled, "the step was cancelled");
         let in_time = self.deadline.is_none_or(|deadline| Instant::now() < deadline);
         ensure!(in_time, TimedOut, "the step passed its deadline");
-        Ok(())
+        self.hook.as_ref().map_or(Ok(()), |hook| hook())
     }
 }

@@ -67,14 +67,14 @@ impl<S: System<Out: Outcome>> Run<S::In> for S {
 
 /// A user's system in one world. Bevy would go on after its failure or panic, and not name it.
 pub(crate) struct Instance<Input> {
-    name: &'static str,
+    name: Arc<str>,
     system: Box<dyn Run<Input>>,
 }
 
 impl<Input: SystemInput> Instance<Input> {
     #[inline]
     pub(crate) fn try_run(&mut self, input: Input::Inner<'_>, world: &mut World) -> Result {
-        catch_panic(|| self.system.call(input, world)).map_err(|error| named(error, self.name))
+        catch_panic(|| self.system.call(input, world)).map_err(|error| named(error, &self.name))
     }
 
     /// Runs the system, unless the step has failed. An error or a panic fails the step.
@@ -97,14 +97,20 @@ type Factory<Input> = Arc<dyn Fn(&mut World) -> Result<Instance<Input>> + Send +
 fn factory<Input: SystemInput + 'static, Out: Outcome, Marker>(
     system: impl AddedSystem<Input, Out, Marker>,
 ) -> Factory<Input> {
-    let name = std::any::type_name_of_val(&system);
+    named_factory(std::any::type_name_of_val(&system).into(), system)
+}
+
+fn named_factory<Input: SystemInput + 'static, Out: Outcome, Marker>(
+    name: Arc<str>,
+    system: impl AddedSystem<Input, Out, Marker>,
+) -> Factory<Input> {
     Arc::new(move |world| {
         let instantiate = || {
             let mut system = Box::new(IntoSystem::into_system(system.clone()));
             system.initialize(world);
-            Ok(Instance { name, system })
+            Ok(Instance { name: Arc::clone(&name), system })
         };
-        catch_panic(instantiate).map_err(|error| named(error, name))
+        catch_panic(instantiate).map_err(|error| named(error, &name))
     })
 }
 
@@ -123,13 +129,14 @@ pub struct Extensions {
 }
 
 impl Extensions {
-    /// Adds a system that runs at `position`.
+    /// Adds a system that runs at `position`, and that errors call `name`.
     pub fn in_stage<Out: Outcome, M>(
         &mut self,
+        name: &str,
         position: Position,
         system: impl AddedSystem<(), Out, M>,
     ) {
-        self.in_stages.push((position, factory(system)));
+        self.in_stages.push((position, named_factory(name.into(), system)));
     }
 
     /// Adds one that runs before the launch of each kernel that has a `C`.

@@ -6,7 +6,6 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Instant;
 
 use bevy_ecs::prelude::*;
 use bevy_ecs::world::WorldId;
@@ -17,7 +16,7 @@ use stepwell_components::{
 };
 
 use crate::actors::{LoopCount, Segment};
-use crate::control::{CancelToken, Interrupt};
+use crate::control::Interrupt;
 use crate::extension::{Extensions, Instance};
 use crate::resize_actor::ResizeActor;
 use crate::runtime::{MemoryReport, Phase, Runtime, Settings, Statistics, missing};
@@ -145,9 +144,9 @@ impl Scheduler {
         self.world.resource::<Runtime>().statistics
     }
 
-    /// Sets what stops steps early.
-    pub fn set_interrupt(&mut self, token: CancelToken, deadline: Option<Instant>) {
-        self.runtime().interrupt = Interrupt { token, deadline };
+    /// What stops steps early.
+    pub fn interrupt(&mut self) -> &mut Interrupt {
+        &mut self.runtime().interrupt
     }
 
     /// Goes on with the random sequence from a seed and a step.
@@ -200,7 +199,7 @@ impl Scheduler {
         staged
     }
 
-    /// Takes over the state and counts of a scheduler of the same model.
+    /// Takes over the state, counts and interrupts of a scheduler of the same model.
     pub fn continue_from(&mut self, earlier: &mut Self) -> Result {
         for input in 0..earlier.runtime().given.len() {
             let Some(value) = earlier.state(input)? else { continue };
@@ -211,7 +210,8 @@ impl Scheduler {
             }
         }
         let (count, old, new) = (earlier.loop_count(), earlier.runtime(), self.runtime());
-        (new.draw, new.statistics) = (old.draw, old.statistics);
+        (new.draw, new.statistics, new.interrupt) =
+            (old.draw, old.statistics, old.interrupt.clone());
         let actor = new.loop_count;
         *self.world.get_mut(actor).ok_or_else(missing)? = count;
         Ok(())

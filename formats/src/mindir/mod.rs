@@ -16,20 +16,17 @@ pub mod proto;
 mod reader;
 mod value;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use ahash::AHashMap;
 pub use node::{Key, MindirNode};
-use prost::DecodeError;
 use stepwell_components::{Result, bail, catch_panic, ensure, error};
 use stepwell_graph::Graph;
 use stepwell_graph::compose::Expr;
 
 use self::program::{Action, Program};
-use crate::stream;
+use crate::stream::Source;
 use crate::unknown::UnknownOperators;
 
 type Rule = dyn for<'c> Fn(&MindirNode<'c>) -> Result<Vec<Expr<'c>>> + Send + Sync;
@@ -59,15 +56,6 @@ fn refuse_encrypted(bytes: &[u8]) -> Result {
     }
 }
 
-/// Zeros unless `path` is a plain file, since a pipe cannot be read twice.
-fn first_bytes(path: &Path) -> [u8; 4] {
-    let mut bytes = [0; 4];
-    if path.is_file() {
-        _ = File::open(path).and_then(|mut file| file.read_exact(&mut bytes));
-    }
-    bytes
-}
-
 impl MindirReader {
     /// A reader with the built-in primitives.
     pub fn standard() -> Self {
@@ -94,40 +82,23 @@ impl MindirReader {
         names
     }
 
-    /// Whether a model that starts with `bytes` is MindIR. Its first field is a version as a string,
-    /// where that of an ONNX model is a number.
-    pub fn recognizes(bytes: &[u8]) -> bool {
-        matches!(bytes, [0x0A, 1..=8, b'0'..=b'9', ..]) || cipher(bytes).is_some()
+    /// Whether a model is MindIR, by its extension or its first `bytes`. Its first field is a
+    /// version as a string, where that of an ONNX model is a number.
+    pub(crate) fn recognizes(path: Option<&Path>, bytes: &[u8]) -> bool {
+        path.and_then(Path::extension).is_some_and(|own| own.eq_ignore_ascii_case("mindir"))
+            || matches!(bytes, [0x0A, 1..=8, b'0'..=b'9', ..])
+            || cipher(bytes).is_some()
     }
 
-    /// Whether the model at `path` is MindIR, by its extension or its first bytes.
-    pub fn recognizes_file(path: &Path) -> bool {
-        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mindir"))
-            || Self::recognizes(&first_bytes(path))
-    }
-
-    /// Reads the model at `path`, with its split-out weights.
-    pub fn read_file(&self, path: &Path) -> Result<Graph> {
-        let read = || {
-            refuse_encrypted(&first_bytes(path))?;
-            self.read(stream::decode_file(path)?, Some(path))
-        };
-        read().map_err(|error| error.context(path.display()))
-    }
-
-    /// Reads a model that has no split-out weights.
-    pub fn read_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        refuse_encrypted(bytes)?;
-        self.read(stream::decode(bytes, bytes.len())?, None)
-    }
-
-    fn read(&self, model: Result<proto::Model, DecodeError>, path: Option<&Path>) -> Result<Graph> {
-        let model = model.map_err(|error| error!(Format, "not a MindIR model: {error}"))?;
+    pub(crate) fn read(&self, source: Source<'_>, first_bytes: &[u8]) -> Result<Graph> {
+        refuse_encrypted(first_bytes)?;
+        let model: proto::Model =
+            source.decode()?.map_err(|error| error!(Format, "not a MindIR model: {error}"))?;
         ensure!(model.little_endian != Some(false), Unsupported, "the model is big-endian");
         let program = Program::new(&model)?;
         self.refuse_unknown(&program)?;
         // A user's rule may panic.
-        catch_panic(|| reader::Reader::read(self, &program, path))
+        catch_panic(|| reader::Reader::read(self, &program, source.path()))
     }
 
     fn refuse_unknown(&self, program: &Program<'_>) -> Result {

@@ -25,6 +25,15 @@ enum Kind {
     Type = 13,
 }
 
+/// What an attribute of any name holds.
+#[derive(Clone, Debug)]
+pub enum AttributeValue<'m> {
+    /// A tensor, or one or a list of `i64` or `f32`.
+    Numbers(Tensor),
+    /// A string.
+    Text(&'m str),
+}
+
 /// An attribute under the name that its node gives it, which inside a function may not be its own.
 pub(super) type Named<'m> = (&'m str, &'m proto::Attribute);
 
@@ -164,6 +173,29 @@ impl<'m> Attributes<'m> {
     pub fn sparse_tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let message = self.get(name, Kind::SparseTensor)?.and_then(|found| found.sparse.as_deref());
         message.map(|message| tensor::read_sparse(message, self.path)).transpose()
+    }
+
+    /// Every attribute, for a rule that hands them on. One that is neither numbers nor a string is
+    /// refused.
+    pub fn attributes(&self) -> Result<Vec<(&'m str, AttributeValue<'m>)>> {
+        const KINDS: [Kind; 6] =
+            [Kind::Float, Kind::Int, Kind::String, Kind::Tensor, Kind::Floats, Kind::Ints];
+        let read = |&((name, attribute), _): &(Named<'m>, _)| {
+            self.ignore(&[name]);
+            let numbers = match KINDS.into_iter().find(|&kind| kind as i32 == attribute.kind) {
+                Some(Kind::String) => {
+                    return Ok((name, AttributeValue::Text(utf8(name, &attribute.text)?)));
+                }
+                Some(Kind::Float) => Tensor::scalar(attribute.float),
+                Some(Kind::Int) => Tensor::scalar(attribute.int),
+                Some(Kind::Floats) => Tensor::vector(&attribute.floats),
+                Some(Kind::Ints) => Tensor::vector(&attribute.ints),
+                Some(_) => super::node::required(name, self.tensor(name)?)?,
+                None => bail!(Unsupported, "attribute '{name}' is not supported"),
+            };
+            Ok((name, AttributeValue::Numbers(numbers)))
+        };
+        self.list.iter().map(read).collect()
     }
 
     pub(super) fn subgraph(&self, name: &str) -> Result<Option<&'m proto::Graph>> {

@@ -17,16 +17,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-pub use attributes::Attributes;
+pub use attributes::{AttributeValue, Attributes};
 use bundle::Bundle;
 pub use node::OnnxNode;
+use prost::Message;
 use prost::bytes::Bytes;
-use prost::{DecodeError, Message};
 use stepwell_components::{Result, Tensor, catch_panic, error};
 use stepwell_graph::{Graph, ValueId};
+pub use tensor::{dtype, type_code};
 pub(crate) use value::read_value;
 
-use crate::stream;
+use crate::stream::Source;
 
 /// The versions of the default operator set whose meanings the reader knows.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
@@ -92,21 +93,11 @@ impl OnnxReader {
         names
     }
 
-    /// Reads the model at `path`, with its external data.
-    pub fn read_file(&self, path: &Path) -> Result<Graph> {
-        let read = || self.read(stream::decode_file(path)?, Some(path));
-        read().map_err(|error| error.context(path.display()))
-    }
-
-    /// Reads a model that has no external data.
-    pub fn read_bytes(&self, bytes: &[u8]) -> Result<Graph> {
-        self.read(stream::decode(bytes, bytes.len())?, None)
-    }
-
-    fn read(&self, model: Result<proto::Model, DecodeError>, path: Option<&Path>) -> Result<Graph> {
-        let model = model.map_err(|error| error!(Format, "not an ONNX model: {error}"))?;
+    pub(crate) fn read(&self, source: Source<'_>) -> Result<Graph> {
+        let model =
+            source.decode()?.map_err(|error| error!(Format, "not an ONNX model: {error}"))?;
         // A user's rule may panic.
-        catch_panic(|| reader::read_model(self, &model, path))
+        catch_panic(|| reader::read_model(self, &model, source.path()))
     }
 
     fn rule(&self, node: &proto::Node) -> Option<&Translate> {

@@ -69,6 +69,11 @@ impl OnnxNode<'_, '_> {
         self.apply(op, &self.inputs_from(0)?)
     }
 
+    /// As [`forward`](Self::forward), and returns all the outputs.
+    pub fn forward_many(&mut self, op: impl Into<Op>) -> Result<Vec<ValueId>> {
+        Ok(self.builder.apply_many(op, &self.inputs_from(0)?)?.into_vec())
+    }
+
     /// `value`, as `dtype`.
     pub fn cast(&mut self, value: ValueId, dtype: DType) -> Result<ValueId> {
         if self.dtype(value) == dtype { Ok(value) } else { self.apply(Cast(dtype), &[value]) }

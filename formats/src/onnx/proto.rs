@@ -14,12 +14,31 @@ use super::tensor::type_code;
 pub struct Model {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
+    // Descriptions are bytes, so that one that is not UTF-8 cannot refuse the model.
+    #[prost(bytes = "vec", tag = "2")]
+    pub producer: Vec<u8>,
+    #[prost(bytes = "vec", tag = "4")]
+    pub domain: Vec<u8>,
+    #[prost(int64, tag = "5")]
+    pub version: i64,
+    #[prost(bytes = "vec", tag = "6")]
+    pub description: Vec<u8>,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = "14")]
+    pub properties: Vec<Property>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Property {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -58,6 +77,8 @@ pub struct Graph {
     pub name: String,
     #[prost(message, repeated, tag = "5")]
     pub initializers: Vec<Tensor>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub description: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub inputs: Vec<Declaration>,
     #[prost(message, repeated, tag = "12")]
@@ -230,7 +251,7 @@ impl Model {
             ir_version: 8,
             graph: Some(graph),
             opsets: vec![Opset { domain: String::new(), version }],
-            functions: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -1,12 +1,13 @@
 //! Walks a model's graphs and functions, and resolves their names.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 use stepwell_components::entities::{Name, Origin};
 use stepwell_components::{Result, Tensor, ensure, error};
 use stepwell_graph::ops::Identity;
-use stepwell_graph::{Graph, GraphBuilder};
+use stepwell_graph::{Graph, GraphBuilder, Metadata};
 
 use super::attributes::Named;
 use super::bundle::Bundle;
@@ -124,7 +125,23 @@ pub(super) fn read_model(
     let mut reader = Reader { rules, functions, path, replaceable, frame };
     let results = reader.read_graph(&mut builder, graph, named)?;
     ports::declare_outputs(&mut builder, &graph.outputs, &results)?;
-    Ok(builder.finish())
+    let mut read = builder.finish();
+    read.metadata = Arc::new(metadata(model, graph));
+    Ok(read)
+}
+
+fn metadata(model: &proto::Model, graph: &proto::Graph) -> Metadata {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let properties = model.properties.iter().map(|entry| (text(&entry.key), text(&entry.value)));
+    Metadata {
+        name: graph.name.clone(),
+        producer: text(&model.producer),
+        domain: text(&model.domain),
+        version: model.version,
+        description: text(&model.description),
+        graph_description: text(&graph.description),
+        properties: properties.collect(),
+    }
 }
 
 impl<'m> Reader<'m> {

@@ -12,7 +12,7 @@ use crate::packing::{packed_size, unpack};
 use crate::{external, stream};
 
 /// ONNX's number for a type.
-pub(super) fn type_code(dtype: DType) -> i32 {
+pub fn type_code(dtype: DType) -> i32 {
     match dtype {
         DType::F32 => 1,
         DType::U8 => 2,
@@ -43,7 +43,7 @@ pub(super) fn type_code(dtype: DType) -> i32 {
 }
 
 /// The type with ONNX's number `code`.
-pub(super) fn dtype(code: i64) -> Result<DType> {
+pub fn dtype(code: i64) -> Result<DType> {
     let found = DType::ALL.iter().copied().find(|&dtype| i64::from(type_code(dtype)) == code);
     found.ok_or_else(|| match code {
         8 => error!(Unsupported, "strings are not supported"),

@@ -19,6 +19,10 @@ use crate::{Graph, Node, Scope, Target, ValueId};
 /// a fill or a mask, is cheaper to compute on each step than to keep.
 const FOLD_GROWTH: usize = 64 << 10;
 
+/// One pass may make this many bytes, and this many more for each byte of the graph's constants.
+/// What is past that is computed by steps, under their limits.
+const FOLD_BUDGET: (usize, usize) = (64 << 20, 16);
+
 /// Constants up to this many bytes are merged by content, so that the nodes on them merge too.
 const SMALL_CONSTANT: usize = 64;
 
@@ -43,6 +47,10 @@ pub(super) fn simplify_except(
     // Weights packed only to fold a product are not worth keeping with the model.
     let host = Target { weights: &Arc::default(), ..host };
     let resizer = Resizer { copy: host.copy()?, threads: 1 };
+    let weights =
+        graph.values.iter().filter_map(|value| Some(value.constant.as_ref()?.byte_size()));
+    let mut budget =
+        weights.fold(FOLD_BUDGET.0, |sum, bytes| sum.saturating_add(FOLD_BUDGET.1 * bytes));
     let mut constants = AHashMap::new();
     let mut seen = AHashMap::<Signature, SmallVec<[usize; 1]>>::with_capacity(graph.nodes.len());
 
@@ -68,7 +76,9 @@ pub(super) fn simplify_except(
         // it fails then, with its name.
         let foldable = !is_kept(&node.op)
             && node.inputs.iter().all(|&input| editor.graph().constant(input).is_some());
-        if foldable && let Ok(results) = catch_panic(|| fold(editor.graph(), &node, host, &resizer))
+        if foldable
+            && let Ok(results) =
+                catch_panic(|| fold(editor.graph(), &node, host, &resizer, &mut budget))
         {
             node.outputs
                 .iter()
@@ -144,6 +154,7 @@ fn fold(
     node: &Node,
     host: Target<'_>,
     resizer: &Resizer,
+    budget: &mut usize,
 ) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
     let values: Vec<_> = node.inputs.iter().map(|&input| graph.constant(input)).collect();
     if let [Some(matrix)] = values[..]
@@ -162,7 +173,9 @@ fn fold(
     let mut outputs = Vec::new();
     for (&output, shape) in node.outputs.iter().zip(&shapes) {
         let dtype = graph.value(output).dtype;
-        ensure!(byte_size(dtype, shape)? <= limit, Unsupported, "too large to fold");
+        let bytes = byte_size(dtype, shape)?;
+        ensure!(bytes <= limit.min(*budget), Unsupported, "too large to fold");
+        *budget -= bytes;
         outputs.push(TensorInfo::dense(dtype, shape));
     }
     ensure!(outputs.len() == node.outputs.len(), Invalid, "the shape rule left out an output");

@@ -194,7 +194,7 @@ pub(crate) fn infer_shapes(
                 if rate == Rate::PerShape {
                     let kernel = mods.get(kernel).present()?;
                     results = Some(evaluate_kernel(
-                        &runtime.host_resizer,
+                        (&runtime.host_resizer, runtime.memory.spare()),
                         kernel,
                         (inputs, &infos),
                         (outputs, &shapes),
@@ -223,7 +223,7 @@ pub(crate) fn infer_shapes(
 
 #[inline(never)]
 fn evaluate_kernel(
-    resizer: &Resizer,
+    (resizer, spare): (&Resizer, usize),
     kernel: &KernelMod,
     (inputs, infos): (&Inputs, &[TensorInfo<'_>]),
     (outputs, shapes): (&Outputs, &Shapes),
@@ -232,7 +232,8 @@ fn evaluate_kernel(
     let mut results = Infos::new();
     for (output, shape) in outputs.0.iter().zip(shapes) {
         let dtype = *tensors.get(output.tensor)?.0;
-        byte_size(dtype, shape)?;
+        let bytes = byte_size(dtype, shape)?;
+        ensure!(bytes <= spare, OutOfMemory, "{bytes} bytes are needed, but only {spare} are left");
         results.push(TensorInfo::dense(dtype, shape));
     }
     let known: SmallVec<[_; 4]> =

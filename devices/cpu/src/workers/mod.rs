@@ -10,7 +10,7 @@ mod mailbox;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -112,28 +112,52 @@ impl Worker {
     }
 }
 
-/// The pool. A forked child has none of its parent's threads, so it gets a new one.
+/// The pool, or null until it is needed.
+static POOL: AtomicPtr<[Worker; MOST_WORKERS]> = AtomicPtr::new(std::ptr::null_mut());
+
+#[inline]
 fn pool() -> &'static [Worker] {
-    static POOL: Mutex<(u32, &[Worker])> = Mutex::new((0, &[]));
-    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    if pool.0 != std::process::id() || pool.1.is_empty() {
-        let worker =
-            |_| Worker { mailbox: CachePadded::new(Mailbox::new()), thread: OnceLock::new() };
-        *pool = (std::process::id(), (0..MOST_WORKERS).map(worker).collect::<Vec<_>>().leak());
+    // SAFETY: a pool is never freed once it is shared.
+    unsafe { POOL.load(Ordering::Acquire).as_ref() }.map_or_else(new_pool, |pool| pool)
+}
+
+/// It takes no lock, since a child could find that held by a thread that it does not have.
+#[cold]
+fn new_pool() -> &'static [Worker] {
+    #[cfg(unix)]
+    {
+        /// A forked child has none of its parent's threads.
+        extern "C" fn forget_pool() {
+            POOL.store(std::ptr::null_mut(), Ordering::Relaxed);
+        }
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_pool)) };
     }
-    pool.1
+    let worker = |_| Worker { mailbox: CachePadded::new(Mailbox::new()), thread: OnceLock::new() };
+    let made = Box::into_raw(Box::new(std::array::from_fn(worker)));
+    if POOL
+        .compare_exchange(std::ptr::null_mut(), made, Ordering::Release, Ordering::Relaxed)
+        .is_err()
+    {
+        // SAFETY: another thread's pool won, so this one was never shared.
+        drop(unsafe { Box::from_raw(made) });
+    }
+    pool()
 }
 
 /// A stream that shares its blocks with whichever workers are free.
 pub(crate) struct PooledStream {
     threads: usize,
-    workers: &'static [Worker],
+    /// How many of the pool's workers it may ask.
+    workers: usize,
 }
 
 impl PooledStream {
     pub(crate) fn new(threads: usize) -> Self {
+        // Now, so that no step has to allocate it.
+        pool();
         let threads = threads.min(MOST_WORKERS + 1);
-        Self { threads, workers: &pool()[..(threads.max(cores()) - 1).min(MOST_WORKERS)] }
+        Self { threads, workers: (threads.max(cores()) - 1).min(MOST_WORKERS) }
     }
 }
 
@@ -172,8 +196,9 @@ unsafe impl Stream for PooledStream {
             next_worker,
             panic: Mutex::new(None),
         };
-        let mut offers = Offers { job: &job, workers: self.workers, taken: 0 };
-        for (index, worker) in self.workers.iter().enumerate() {
+        let workers = &pool()[..self.workers];
+        let mut offers = Offers { job: &job, workers, taken: 0 };
+        for (index, worker) in workers.iter().enumerate() {
             if offers.taken.count_ones() as usize + 1 >= self.threads.min(blocks) {
                 break;
             }

@@ -88,17 +88,13 @@ impl Dump {
     pub fn unmatched<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a NodePattern> {
         self.nodes.iter().filter(|pattern| !graph.sources().any(|node| pattern.matches(node)))
     }
-
-    fn chooses(&self, node: &SourceNode) -> bool {
-        self.nodes.is_empty() || self.nodes.iter().any(|pattern| pattern.matches(node))
-    }
 }
 
 impl Plugin for Dump {
     fn build(self, engine: &mut Engine) {
         let (dump, graphs) = (Arc::new(self), Arc::new(AtomicUsize::new(0)));
         let chooser = Arc::clone(&dump);
-        let choose = move |node: &SourceNode| chooser.chooses(node);
+        let choose = move |node: &SourceNode| NodePattern::choose(&chooser.nodes, node);
         match dump.trigger {
             Trigger::Always => engine.after_node(choose, write_node),
             Trigger::Overflow { .. } => engine.after_node(choose, write_overflow),

@@ -19,6 +19,11 @@ pub struct NodePattern {
 }
 
 impl NodePattern {
+    /// Whether `patterns` pick `node`. No patterns pick every node.
+    pub fn choose(patterns: &[Self], node: &SourceNode) -> bool {
+        patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(node))
+    }
+
     /// Whether it picks `node`.
     pub fn matches(&self, node: &SourceNode) -> bool {
         match &self.regex {

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.16)
+project(classify C)
+
+find_package(Stepwell 0.1 REQUIRED)
+add_executable(classify classify.c)
+target_link_libraries(classify PRIVATE Stepwell::static)

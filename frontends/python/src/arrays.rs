@@ -1,0 +1,153 @@
+//! Between NumPy's arrays and tensors.
+#![expect(unsafe_code, reason = "reads and writes the memory of arrays of any element type")]
+
+use numpy::{
+    PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods,
+};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyList;
+use stepwell::extend::{Dims, Layout};
+use stepwell::{DType, Port, Tensor, TensorView, Value, error};
+
+use crate::errors::Outcome;
+
+fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("stepwell._arrays")
+}
+
+/// NumPy's type for `dtype`.
+#[inline]
+pub(crate) fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
+    static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] =
+        [const { PyOnceLock::new() }; DType::ALL.len()];
+    let find = || {
+        Ok::<_, PyErr>(helpers(py)?.call_method1("numpy_type", (dtype.to_string(),))?.extract()?)
+    };
+    Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py))
+}
+
+/// The type for anything that `numpy.dtype` takes.
+pub(crate) fn element_type(described: &Bound<'_, PyAny>) -> Outcome<DType> {
+    let name: Option<String> =
+        helpers(described.py())?.call_method1("own_type", (described,))?.extract()?;
+    let found = DType::ALL.iter().find(|dtype| Some(dtype.to_string()) == name);
+    Ok(*found.ok_or_else(|| error!(Invalid, "arrays of {described} are not supported"))?)
+}
+
+/// An array whose memory a step can read where it lies.
+pub(crate) struct Borrowed<'py> {
+    array: Bound<'py, PyUntypedArray>,
+    dtype: DType,
+    /// Copies, since another thread could reshape the array meanwhile.
+    shape: Dims,
+    strides: Dims,
+}
+
+impl<'py> Borrowed<'py> {
+    /// Borrows `value`, or a copy if it is no array or lies backwards, unaligned or swapped.
+    /// Lists and numbers take the `declared` type.
+    #[inline]
+    pub(crate) fn new(value: &Bound<'py, PyAny>, declared: DType) -> Outcome<Self> {
+        let expected = descriptor(value.py(), declared)?;
+        if let Ok(array) = value.cast::<PyUntypedArray>()
+            && array.dtype().is_equiv_to(expected)
+            && declared.bits() >= 8
+            && let Some(borrowed) = Self::in_place(array, declared)
+        {
+            return Ok(borrowed);
+        }
+        let array = helpers(value.py())?.call_method1("dense", (value, expected))?;
+        let array = array.cast_into::<PyUntypedArray>().map_err(PyErr::from)?;
+        let borrowed = Self::in_place(&array, element_type(&array.dtype())?);
+        Ok(borrowed.ok_or_else(|| error!(Invalid, "NumPy did not give a dense array"))?)
+    }
+
+    #[inline]
+    fn in_place(array: &Bound<'py, PyUntypedArray>, dtype: DType) -> Option<Self> {
+        let in_elements = |&bytes: &isize| {
+            usize::try_from(bytes)
+                .ok()
+                .filter(|bytes| bytes % dtype.size() == 0)
+                .map(|bytes| bytes / dtype.size())
+        };
+        let strides = match array.is_c_contiguous() {
+            true => Dims::new(),
+            false => array.strides().iter().map(in_elements).collect::<Option<_>>()?,
+        };
+        let shape = Dims::from_slice(array.shape());
+        array.is_aligned().then(|| Self { array: array.clone(), dtype, shape, strides })
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> stepwell::Result<TensorView<'_>> {
+        let Self { array, dtype, shape, strides } = self;
+        let layout =
+            if strides.is_empty() { Layout::DENSE } else { Layout::strided(shape, strides) };
+        let bytes = match layout.extent(shape) * dtype.size() {
+            0 => &[][..],
+            // SAFETY: NumPy's array spans these bytes, and is kept alive. As with any extension,
+            // the caller must not write to it from another thread while it is read.
+            length => unsafe {
+                std::slice::from_raw_parts((*array.as_array_ptr()).fields.data.cast(), length)
+            },
+        };
+        TensorView::strided(*dtype, shape, strides, bytes)
+    }
+}
+
+/// A new array that owns a copy of `tensor`.
+#[inline]
+pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<Bound<'py, PyAny>> {
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let (descriptor, rank) = (descriptor(py, dtype)?.clone().into_dtype_ptr(), shape.len() as _);
+    // SAFETY: a tensor's sizes fit in `isize`, NumPy only reads them, and it takes over the
+    // reference to the descriptor.
+    let array = unsafe {
+        let array =
+            PY_ARRAY_API.PyArray_Empty(py, rank, shape.as_ptr().cast_mut().cast(), descriptor, 0);
+        Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked::<PyUntypedArray>()
+    };
+    // SAFETY: the array is dense, has this many bytes at an address that is not null, and is not
+    // yet known to anyone else.
+    let bytes = unsafe {
+        std::slice::from_raw_parts_mut(
+            (*array.as_array_ptr()).fields.data.cast::<u8>(),
+            array.len() * dtype.size(),
+        )
+    };
+    tensor.copy_to(&Layout::DENSE, bytes);
+    if let bits @ ..8 = dtype.bits() {
+        // `ml_dtypes` keeps the spare bits clear, where a tensor repeats the sign.
+        bytes.iter_mut().for_each(|byte| *byte &= (1 << bits) - 1);
+    }
+    Ok(array.into_any())
+}
+
+/// A copy of `value`, which takes the `declared` type if it is a list or a number.
+pub(crate) fn to_tensor(value: &Bound<'_, PyAny>, declared: DType) -> Outcome<Tensor> {
+    Ok(Borrowed::new(value, declared)?.view()?.to_tensor()?)
+}
+
+/// What `value` gives to `port`. A sequence is a list, and `None` is absent.
+pub(crate) fn to_value(value: &Bound<'_, PyAny>, port: &Port) -> Outcome<Value> {
+    if value.is_none() {
+        return Ok(Value::Absent);
+    }
+    if !port.form.is_sequence() {
+        return Ok(to_tensor(value, port.dtype)?.into());
+    }
+    let items = value.try_iter()?.map(|item| to_tensor(&item?, port.dtype));
+    Ok(items.collect::<Outcome<Vec<_>>>()?.into())
+}
+
+pub(crate) fn from_value<'py>(py: Python<'py>, value: &Value) -> Outcome<Bound<'py, PyAny>> {
+    match value {
+        Value::Absent => Ok(py.None().into_bound(py)),
+        Value::Tensor(tensor) => to_array(py, tensor.view()),
+        Value::Sequence(items) => {
+            let items = items.iter().map(|item| to_array(py, item.view()));
+            Ok(PyList::new(py, items.collect::<Outcome<Vec<_>>>()?)?.into_any())
+        }
+    }
+}
