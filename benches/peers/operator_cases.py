@@ -50,10 +50,8 @@ def elementwise(rows: int, width: int) -> dict[str, Node]:
     return {
         **{op: node(op, a) for op in unary.split()},
         **{op: node(op, abs(a)) for op in ("Sqrt", "Log", "Reciprocal")},
-        **{
-            op: node(op, [a, b])
-            for op in ["Add", "Sub", "Mul", "Div", "Max", "Min", "Equal", "Less", "Greater"]
-        },
+        **{op: node(op, [a, b]) for op in ("Add", "Sub", "Mul", "Div", "Max", "Min")},
+        **{op: node(op, [a, b]) for op in ("Equal", "Less", "Greater")},
         "Add, a row": node("Add", a, x(width)),
         "Add, i64": node("Add", [below(99, rows, width), below(99, rows, width)]),
         "Pow, 3": node("Pow", a, scalar(3)),

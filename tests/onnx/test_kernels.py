@@ -132,6 +132,29 @@ def grouped_conv(rng):
     return case
 
 
+def large(rng):
+    """Sizes at which kernels split their work, with ties and ragged ends."""
+    case, shape = Case(atol=1e-3), rng.permutation([pick(rng, 1, 3), pick(rng, 37, 301), 611])
+    dtype, axis = pick(rng, np.float32, np.float32, np.int32), int(rng.integers(3))
+    data = image(rng, case, np.round(floats(rng, *shape, scale=3)).astype(dtype))
+    places = Fed(rng.integers(-shape[axis], shape[axis], shape))
+    pads = np.minimum(rng.integers(0, 3, 6), [*shape - 1] * 2)
+    op, inputs, attributes = pick(
+        rng,
+        (pick(rng, "ArgMax", "ArgMin"), (), {"axis": axis, "select_last_index": pick(rng, 0, 1)}),
+        (pick(rng, "ReduceSum", "ReduceMax"), (np.int64([axis]),), {}),
+        ("Concat", (Fed(np.ones(shape, dtype)), data), {"axis": axis}),
+        ("Pad", (pads, dtype(7)), {"mode": pick(rng, "constant", "reflect", "edge")}),
+        ("Tile", (np.int64([2, 1, 3]),), {}),
+        ("Trilu", (Fed(rng.integers(-50, 50, ())),), {"upper": pick(rng, 0, 1)}),
+        ("Less", (floats(rng, *pick(rng, shape, shape[2:], (shape[1], 1), ())).astype(dtype),), {}),
+        ("Gather", (Fed(places.array.ravel()[:200]),), {"axis": axis}),
+        ("GatherElements", (places,), {"axis": axis}),
+    )
+    case.add(op, data, *inputs, **attributes)
+    return case
+
+
 def fourier(rng):
     case, parts = Case(atol=1e-3), pick(rng, 1, 2)
     one_sided, length = pick(rng, 0, int(parts == 1)), pick(rng, 1, 7, 16, 30, 37)
@@ -148,6 +171,8 @@ def fourier(rng):
     return case
 
 
-@pytest.mark.parametrize("make", [resize, top_k, einsum, recurrent, pool, grouped_conv, fourier])
+@pytest.mark.parametrize(
+    "make", [resize, top_k, einsum, recurrent, pool, grouped_conv, large, fourier]
+)
 def test_agrees_with_onnxruntime(make, tmp_path):
     assert disagreements(tmp_path, make, 120) == {}

@@ -126,6 +126,38 @@ impl Nest {
         }
     }
 
+    /// Calls `visit(grids, rows, columns)` for each plane of the first two operands, which start
+    /// at `firsts`. Unlike [`for_each_patch`](Self::for_each_patch), it never divides.
+    #[inline]
+    pub(crate) fn for_each_plane(
+        &self,
+        mut firsts: [usize; 2],
+        mut visit: impl FnMut([Grid; 2], usize, usize),
+    ) {
+        let (outer, strides) = (self.sizes.len() - 2, [&self.strides[0][..], &self.strides[1][..]]);
+        let mut position = Dims::from_elem(0, outer);
+        'planes: while !self.sizes.contains(&0) {
+            let grid = |at: usize| Grid {
+                first: firsts[at],
+                down: strides[at][outer],
+                across: strides[at][outer + 1],
+            };
+            visit([grid(0), grid(1)], self.sizes[outer], self.sizes[outer + 1]);
+            for axis in (0..outer).rev() {
+                let next =
+                    if position[axis] + 1 < self.sizes[axis] { position[axis] + 1 } else { 0 };
+                let moved = next.wrapping_sub(std::mem::replace(&mut position[axis], next));
+                for (first, strides) in firsts.iter_mut().zip(strides) {
+                    *first = first.wrapping_add(moved.wrapping_mul(strides[axis]));
+                }
+                if next > 0 {
+                    continue 'planes;
+                }
+            }
+            break;
+        }
+    }
+
     /// Cuts a range of elements into rectangles, and calls `visit(first, rows, columns)` for
     /// each. One has whole rows of one plane, or part of one row.
     #[inline]

@@ -23,6 +23,7 @@ pub mod rules;
 mod select;
 mod subscripts;
 mod top_k;
+mod triangle;
 mod view;
 mod window;
 
@@ -46,5 +47,6 @@ pub use resample::{AxisScale, Coordinates, Fit, Interpolation, Neighbour, Resamp
 pub use select::{CountNonZero, NonMaxSuppression, NonZero, Unique};
 pub use subscripts::{Relabel, Subscripts};
 pub use top_k::TopK;
+pub use triangle::Triangle;
 pub use view::{AxisSlice, Expand, Identity, Reshape, Slice, SplitPart, Transpose};
 pub use window::{ArgMaxPool, AxisWindow, Conv, ConvTranspose, Padding, Pool, Pooling, Window};

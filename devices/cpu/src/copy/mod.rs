@@ -5,11 +5,12 @@ mod rectangle;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use smallvec::SmallVec;
 use stepwell_components::kernel::Resize;
 use stepwell_components::task::Io;
-use stepwell_components::{Dims, Layout, Result, elements};
+use stepwell_components::{ALIGNMENT, Dims, Layout, Result, elements};
 
-pub(crate) use self::rectangle::copy_rectangle;
+pub(crate) use self::rectangle::{FASTEST, copy_rectangle};
 use crate::nest::Nest;
 
 /// Evaluates `$body` with `$T` naming the unsigned integer of `$size` bytes.
@@ -66,11 +67,34 @@ impl BoxCopy {
     }
 
     pub(crate) fn run<T: Pod>(&self, source: &[T], target: &mut [T]) {
-        self.run_part(source, target, 0..self.count, 0);
+        self.nest.for_each_plane([self.from, self.to], |[from, to], rows, columns| {
+            copy_rectangle((source, from), (target, to), rows, columns);
+        });
+    }
+
+    /// Copies the elements that land in `target`, which is the whole one from `skipped` on.
+    pub(crate) fn run_within<T: Pod>(&self, source: &[T], target: &mut [T], skipped: usize) {
+        // Each element lands after the one before.
+        let landing_before = |bound: usize| {
+            let (mut low, mut high) = (0, self.count);
+            while low < high {
+                let middle = low.midpoint(high);
+                match self.to + self.nest.offset(1, middle) < bound {
+                    true => low = middle + 1,
+                    false => high = middle,
+                }
+            }
+            low
+        };
+        let part = landing_before(skipped)..landing_before(skipped + target.len());
+        self.run_part(source, target, part, skipped);
     }
 
     /// Copies some of the elements, to a `target` that lacks its first `skipped`.
     fn run_part<T: Pod>(&self, source: &[T], target: &mut [T], part: Range<usize>, skipped: usize) {
+        if part.len() == self.count && skipped == 0 {
+            return self.run(source, target);
+        }
         self.nest.for_each_patch(part, |first, rows, columns| {
             let (mut from, mut to) = (self.nest.grid(0, first), self.nest.grid(1, first));
             (from.first, to.first) =
@@ -104,6 +128,31 @@ pub(crate) fn launch_copy(
     })
 }
 
+/// Sets a task that fills output 0 with boxes, each from the input that it names.
+pub(crate) fn launch_boxes(
+    resize: &mut Resize<'_>,
+    boxes: SmallVec<[(usize, BoxCopy); 2]>,
+) -> Result {
+    let size = resize.output(0).dtype.size();
+    let nanos = boxes.iter().map(|(_, copy)| copy.nanos(size)).sum::<usize>();
+    // Each block searches each box for its own part, which many small boxes do not repay.
+    let blocks = resize.split(nanos, nanos / 1000 / boxes.len().max(1));
+    resize.launch(move |io| {
+        with_size!(size, T => {
+            let output = io.output::<T>();
+            io.stream().for_each_run(blocks, output, GRAIN, |grain, run| {
+                for (input, copy) in &boxes {
+                    match blocks {
+                        1 => copy.run(io.input(*input), run),
+                        _ => copy.run_within(io.input(*input), run, grain * GRAIN),
+                    }
+                }
+            });
+        });
+        Ok(())
+    })
+}
+
 /// The kernel of `Export`: it copies input 0 to the layout of output 0.
 pub(crate) fn relayout(resize: &mut Resize<'_>) -> Result {
     let (input, layout) = (resize.accept(0), resize.output(0).layout);
@@ -111,8 +160,13 @@ pub(crate) fn relayout(resize: &mut Resize<'_>) -> Result {
         return launch_copy(resize, input.shape, Side(0, input.strides()), layout);
     }
     resize.is_plain_copy();
-    resize.launch(|io: &mut Io<'_>| {
-        io.output::<u8>().copy_from_slice(io.input(0));
+    let bytes = layout.extent(input.shape) * input.dtype.size();
+    let blocks = resize.split(bytes / 48, bytes);
+    resize.launch(move |io: &mut Io<'_>| {
+        let (input, line) = (io.input::<u8>(0), ALIGNMENT);
+        io.stream().for_each_run(blocks, io.output::<u8>(), line, |first, run| {
+            run.copy_from_slice(&input[first * line..][..run.len()]);
+        });
         Ok(())
     })
 }

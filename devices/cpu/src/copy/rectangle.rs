@@ -15,8 +15,8 @@ const SHORT: usize = 8;
 /// The rows that a copy finishes together, so that their cache lines are filled while they stay.
 const BAND: usize = 64;
 
-/// A copy is exact, so it may use the fastest set whichever the kernels were given.
-static FASTEST: LazyLock<InstructionSet> = LazyLock::new(InstructionSet::default);
+/// Work that is exact, as a copy is, may use the fastest set whichever the kernels were given.
+pub(crate) static FASTEST: LazyLock<InstructionSet> = LazyLock::new(InstructionSet::default);
 
 /// Copies `rows` by `columns` elements.
 #[inline]

@@ -1,5 +1,6 @@
 //! Elementwise kernels: chains of vector routines for `f32`, and scalar loops for other types.
 
+mod casts;
 pub(crate) mod chain;
 mod narrow;
 pub(crate) mod program;

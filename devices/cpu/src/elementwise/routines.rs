@@ -93,18 +93,21 @@ unsafe fn zip<S: Simd>(
 /// # Safety
 /// As for [`Routine`].
 unsafe fn by_element(_: InstructionSet, link: &Link, patch: &Patch) {
-    for (row, column) in
-        (0..patch.rows).flat_map(|row| (0..patch.columns).map(move |column| (row, column)))
-    {
-        let offset = |plane: &Plane| row * plane.stride + if plane.repeats { 0 } else { column };
-        // SAFETY: the element is in the patch.
+    for row in 0..patch.rows {
+        // SAFETY: every access is within `columns` of the start of a row of the patch.
         unsafe {
-            let [a, b] = patch.operands.map(|plane| *plane.first.add(offset(&plane)));
-            *patch.result.add(row * patch.stride + column) = match *link {
-                Link::Binary(Binary::Pow, ..) => a.powf(b),
-                Link::Binary(op, ..) => f32::binary(op, a, b).unwrap_or(f32::NAN),
-                Link::Unary(op, _) => f32::unary(op, a),
-            };
+            let to = patch.result.add(row * patch.stride);
+            let [a, b] = patch
+                .operands
+                .map(|plane| (plane.first.add(row * plane.stride), usize::from(!plane.repeats)));
+            for column in 0..patch.columns {
+                let (a, b) = (*a.0.add(column * a.1), *b.0.add(column * b.1));
+                *to.add(column) = match *link {
+                    Link::Binary(Binary::Pow, ..) => a.powf(b),
+                    Link::Binary(op, ..) => f32::binary(op, a, b).unwrap_or(f32::NAN),
+                    Link::Unary(op, _) => f32::unary(op, a),
+                };
+            }
         }
     }
 }

@@ -1,14 +1,13 @@
 //! Elementwise kernels on any type.
 //!
 //! Each operator is one loop over contiguous slices. An operand that is broadcast or strided is
-//! first gathered into a tile on the stack, so no loop is compiled once for each layout.
+//! first gathered into a tile, so no loop is compiled once for each layout.
 
+use std::any::TypeId;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 use num_traits::AsPrimitive;
 use smallvec::SmallVec;
 use stepwell_components::kernel::{KernelMod, Resize};
@@ -16,12 +15,17 @@ use stepwell_components::{DType, Dims, Layout, Result, elements, ensure, with_el
 use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{Binary, Compare, Unary};
 
-use super::result_order;
 use super::scalar::Number;
-use crate::copy::{copy_rectangle, with_size};
+use super::{casts, result_order};
+use crate::copy::{FASTEST, copy_rectangle, with_size};
 use crate::nest::{Grid, Nest, tiles};
+use crate::parts::for_each_part;
+use crate::simd::{Simd, dispatch};
 
-const TILE: usize = 512;
+const TILE: usize = 2048;
+
+/// Blocks start at multiples of this many elements, so that no two share a cache line.
+const GRAIN: usize = 64;
 
 /// Computes a run of results from runs of operands. Returns false on a division by zero.
 type Loop = Arc<dyn Fn(&mut [u8], [&[u8]; 3]) -> bool + Send + Sync>;
@@ -41,27 +45,45 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
         sizes.push(input.dtype.size());
     }
     let nest = Nest::new(shape, &order, &strides);
-    let blocks = resize.split(elements(shape) / 4, elements(shape) / TILE);
+    let (count, is_flat) =
+        (elements(shape), (0..sizes.len()).all(|index| nest.as_line(index) == Some(1)));
+    let blocks = resize.split(count / 8, count / GRAIN);
+    let (share, tile) = (count.div_ceil(blocks).next_multiple_of(GRAIN), count.min(TILE));
+    let room = if is_flat { 0 } else { sizes.len() * tile };
+    resize.workspace::<u64>(blocks * room.max(1))?;
 
     resize.launch(move |io| {
-        let inputs: SmallVec<[&[u8]; 3]> = (0..sizes.len()).map(|index| io.input(index)).collect();
+        let parts =
+            io.output::<u8>().chunks_mut(share * size).zip(io.workspace().chunks_mut(room.max(1)));
+        let inputs: [_; 3] = std::array::from_fn(|index| {
+            sizes.get(index).map_or((&[][..], 0), |&size| (io.input(index), size))
+        });
         let divided_by_zero = AtomicBool::new(false);
-        io.stream().for_each_run(blocks, io.output::<u8>(), TILE * size, |first_tile, output| {
-            let (start, end) = (first_tile * TILE, first_tile * TILE + output.len() / size);
-            let mut scratch = [[0u64; TILE]; 3];
-            nest.for_each_patch(start..end, |first, rows, columns| {
+        let run = |results: &mut [u8], operands: [&[u8]; 3]| {
+            if !run(results, operands) {
+                divided_by_zero.store(true, Ordering::Relaxed);
+            }
+        };
+        for_each_part(io.stream(), parts.enumerate(), |(block, (output, scratch))| {
+            let start = block * share;
+            if is_flat {
+                return run(output, inputs.map(|(data, size)| &data[start * size..]));
+            }
+            let mut held = [None; 3];
+            nest.for_each_patch(start..start + output.len() / size, |first, rows, columns| {
                 let grids: SmallVec<[Grid; 3]> =
                     (0..sizes.len()).map(|index| nest.grid(index, first)).collect();
                 for [top, left, height, width] in tiles(rows, columns, TILE) {
                     let mut operands: [&[u8]; 3] = [&[]; 3];
-                    for (index, (grid, tile)) in grids.iter().zip(&mut scratch).enumerate() {
-                        let (input, grid) = ((inputs[index], sizes[index]), grid.at(top, left));
-                        operands[index] = gather(input, grid, (height, width), tile);
+                    for (index, (grid, tile)) in
+                        grids.iter().zip(scratch.chunks_mut(tile)).enumerate()
+                    {
+                        let tile = (tile, &mut held[index]);
+                        operands[index] =
+                            gather(inputs[index], grid.at(top, left), (height, width), tile);
                     }
                     let results = &mut output[(first - start + top * columns + left) * size..];
-                    if !run(&mut results[..height * width * size], operands) {
-                        divided_by_zero.store(true, Ordering::Relaxed);
-                    }
+                    run(&mut results[..height * width * size], operands);
                 }
             });
         });
@@ -70,42 +92,83 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
     })
 }
 
-/// A rectangle of elements of `size` bytes: in place if contiguous, or else copied to `tile`.
+/// A rectangle of elements of `size` bytes: in place if contiguous, or else copied to `tile`,
+/// unless that has `held` the same since the last call.
 #[inline]
 fn gather<'a>(
     (data, size): (&'a [u8], usize),
     grid: Grid,
     (rows, columns): (usize, usize),
-    tile: &'a mut [u64],
+    (tile, held): (&'a mut [u64], &mut Option<[usize; 3]>),
 ) -> &'a [u8] {
     let bytes = rows * columns * size;
     if grid.across == 1 && (rows == 1 || grid.down == columns) {
         return &data[grid.first * size..][..bytes];
     }
-    with_size!(size, T => {
-        let target = (cast_slice_mut(tile), Grid::dense(columns));
-        copy_rectangle::<T>((cast_slice(data), grid), target, rows, columns);
-    });
+    let wanted = Some([grid.first, rows, columns]);
+    if std::mem::replace(held, wanted) != wanted {
+        with_size!(size, T => {
+            let target = (cast_slice_mut(tile), Grid::dense(columns));
+            copy_rectangle::<T>((cast_slice(data), grid), target, rows, columns);
+        });
+    }
     &cast_slice(tile)[..bytes]
 }
 
+/// Whether loops on `T` are compiled for each instruction set. Their results are exact, so they
+/// use the fastest. For all types, that would make the program much larger.
+#[inline(always)]
+fn is_common<T: 'static>() -> bool {
+    let common =
+        [TypeId::of::<f32>(), TypeId::of::<i64>(), TypeId::of::<i32>(), TypeId::of::<u8>()];
+    common.contains(&TypeId::of::<T>())
+}
+
+macro_rules! vectorised_if {
+    ($condition:expr, $body:expr) => {
+        if $condition { dispatch!(FASTEST, _simd => $body) } else { $body }
+    };
+}
+
 pub(super) fn map<A: Pod, R: Pod>(function: impl Fn(A) -> R + Send + Sync + 'static) -> KernelMod {
+    map_widely::<false, A, R>(function)
+}
+
+fn map_widely<const WIDE: bool, A: Pod, R: Pod>(
+    function: impl Fn(A) -> R + Send + Sync + 'static,
+) -> KernelMod {
     kernel(Arc::new(move |output: &mut [u8], [a, ..]: [&[u8]; 3]| {
-        cast_slice_mut(output)
-            .iter_mut()
-            .zip(cast_slice(a))
-            .for_each(|(result, &a)| *result = function(a));
+        let (results, a, function) =
+            (cast_slice_mut::<_, R>(output), cast_slice::<_, A>(a), &function);
+        vectorised_if!(
+            WIDE,
+            for (result, &a) in results.iter_mut().zip(a) {
+                *result = function(a);
+            }
+        );
         true
     }))
 }
 
-fn zip<A: Pod, R: Pod>(
-    function: impl Fn(A, A) -> Option<R> + Copy + Send + Sync + 'static,
-) -> KernelMod {
+/// For a function that never fails.
+fn zip<A: Pod, R: Pod>(function: impl Fn(A, A) -> R + Copy + Send + Sync + 'static) -> KernelMod {
+    kernel(Arc::new(move |output: &mut [u8], [a, b, _]: [&[u8]; 3]| {
+        let (results, [a, b]) = (cast_slice_mut::<_, R>(output), [a, b].map(cast_slice::<_, A>));
+        vectorised_if!(
+            is_common::<A>(),
+            for (result, (&a, &b)) in results.iter_mut().zip(a.iter().zip(b)) {
+                *result = function(a, b);
+            }
+        );
+        true
+    }))
+}
+
+fn try_zip<T: Number>(op: Binary) -> KernelMod {
     kernel(Arc::new(move |output: &mut [u8], [a, b, _]: [&[u8]; 3]| {
         let mut results =
             cast_slice_mut(output).iter_mut().zip(cast_slice(a).iter().zip(cast_slice(b)));
-        results.all(|(result, (&a, &b))| function(a, b).map(|value| *result = value).is_some())
+        results.all(|(result, (&a, &b))| T::binary(op, a, b).map(|value| *result = value).is_some())
     }))
 }
 
@@ -121,67 +184,54 @@ pub(super) fn binary(op: Binary, dtype: DType) -> KernelMod {
     };
     // The cheap operators get loops of their own, which the compiler vectorises.
     with_element!(dtype, T => match op {
-        Binary::Add => zip(|a, b| T::binary(Binary::Add, a, b)),
-        Binary::Sub => zip(|a, b| T::binary(Binary::Sub, a, b)),
-        Binary::Mul => zip(|a, b| T::binary(Binary::Mul, a, b)),
-        Binary::Max => zip(|a, b| T::binary(Binary::Max, a, b)),
-        Binary::Min => zip(|a, b| T::binary(Binary::Min, a, b)),
-        _ => zip(move |a, b| T::binary(op, a, b)),
+        Binary::Add => zip(|a, b| T::binary(Binary::Add, a, b).unwrap_or(a)),
+        Binary::Sub => zip(|a, b| T::binary(Binary::Sub, a, b).unwrap_or(a)),
+        Binary::Mul => zip(|a, b| T::binary(Binary::Mul, a, b).unwrap_or(a)),
+        Binary::Max => zip(|a, b| T::binary(Binary::Max, a, b).unwrap_or(a)),
+        Binary::Min => zip(|a, b| T::binary(Binary::Min, a, b).unwrap_or(a)),
+        _ => try_zip::<T>(op),
     })
 }
 
 pub(super) fn compare(op: Compare, dtype: DType) -> KernelMod {
     with_element!(dtype, T => match op {
-        Compare::Equal => zip(|a: T, b: T| Some(u8::from(a == b))),
-        Compare::NotEqual => zip(|a: T, b: T| Some(u8::from(a != b))),
-        Compare::Less => zip(|a: T, b: T| Some(u8::from(a < b))),
-        Compare::LessOrEqual => zip(|a: T, b: T| Some(u8::from(a <= b))),
+        Compare::Equal => zip(|a: T, b: T| u8::from(a == b)),
+        Compare::NotEqual => zip(|a: T, b: T| u8::from(a != b)),
+        Compare::Less => zip(|a: T, b: T| u8::from(a < b)),
+        Compare::LessOrEqual => zip(|a: T, b: T| u8::from(a <= b)),
     })
 }
 
 pub(super) fn select(dtype: DType) -> KernelMod {
     fn choose<T: Pod>(output: &mut [u8], [flags, a, b]: [&[u8]; 3]) -> bool {
-        let choices = flags.iter().zip(cast_slice::<u8, T>(a).iter().zip(cast_slice::<u8, T>(b)));
-        for (result, (&flag, (&a, &b))) in cast_slice_mut(output).iter_mut().zip(choices) {
-            *result = if flag != 0 { a } else { b };
-        }
+        let (results, [a, b]) = (cast_slice_mut::<_, T>(output), [a, b].map(cast_slice::<_, T>));
+        dispatch!(FASTEST, _simd => for ((result, &flag), (&a, &b)) in results.iter_mut().zip(flags).zip(a.iter().zip(b)) {
+            *result = std::hint::select_unpredictable(flag != 0, a, b);
+        });
         true
     }
     with_size!(dtype.size(), T => kernel(Arc::new(choose::<T>)))
-}
-
-/// A cast that has a loop in the processor's own instructions.
-fn convert(run: fn(&mut [u8], &[u8])) -> KernelMod {
-    kernel(Arc::new(move |output: &mut [u8], [input, ..]: [&[u8]; 3]| {
-        run(output, input);
-        true
-    }))
 }
 
 pub(super) fn bit_cast(to: DType) -> KernelMod {
     match to {
         DType::Bool => map(|byte: u8| u8::from(byte != 0)),
         _ if to.is_narrow() => map(move |byte: u8| to.wrap(byte)),
-        _ => convert(<[u8]>::copy_from_slice),
+        _ => map(|byte: u8| byte),
     }
 }
 
 pub(super) fn cast(from: DType, to: DType) -> KernelMod {
     match (from, to) {
-        (DType::F32, DType::F16) => {
-            return convert(|to, from| {
-                cast_slice_mut::<_, f16>(to).convert_from_f32_slice(cast_slice(from))
-            });
-        }
-        (DType::F16, DType::F32) => {
-            return convert(|to, from| {
-                cast_slice::<_, f16>(from).convert_to_f32_slice(cast_slice_mut(to))
-            });
-        }
-        _ => {}
+        (DType::F32, DType::F16) => map_widely::<true, _, _>(casts::to_half),
+        (DType::F16, DType::F32) => map_widely::<true, _, _>(casts::from_half),
+        (DType::F32, DType::I32) => map_widely::<true, _, _>(casts::to_i32),
+        (DType::F32, DType::I64) => map_widely::<true, _, _>(casts::to_i64),
+        (DType::I64, DType::F32) => map_widely::<true, _, _>(|x: i64| x as f32),
+        (DType::U8 | DType::Bool, DType::F32) => map_widely::<true, u8, _>(f32::from),
+        _ => with_element!(from, A => match to {
+            DType::Bool => map(|a: A| u8::from(a != <A as Number>::ZERO)),
+            _ => with_element!(to, R => map(<A as AsPrimitive<R>>::as_)),
+        }),
     }
-    with_element!(from, A => match to {
-        DType::Bool => map(|a: A| u8::from(a != <A as Number>::ZERO)),
-        _ => with_element!(to, R => map(<A as AsPrimitive<R>>::as_)),
-    })
 }

@@ -4,6 +4,7 @@ mod attention;
 mod conv;
 mod conv_transpose;
 mod depthwise;
+mod extremes;
 mod fourier;
 mod index;
 mod lanes;

@@ -5,11 +5,11 @@ use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
-    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile, rules,
-    rules::Fail,
+    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile, Triangle,
+    rules, rules::Fail,
 };
 
-use crate::copy::{BoxCopy, Side, launch_copy, with_size};
+use crate::copy::{BoxCopy, Side, launch_boxes, launch_copy};
 use crate::elementwise::scalar::Number;
 
 pub(super) fn register(backend: &mut Backend) {
@@ -22,6 +22,7 @@ pub(super) fn register(backend: &mut Backend) {
         })
         .add_kernel(|&Pad(mode): &Pad, _| Ok(KernelMod::from_fn(move |resize| pad(resize, mode))))
         .add_kernel(|_: &Tile, _| Ok(KernelMod::from_fn(tile)))
+        .add_kernel(|&op: &Triangle, _| Ok(KernelMod::from_fn(move |resize| triangle(resize, op))))
         .add_kernel(|_: &Range, request| {
             Ok(with_element!(request.dtypes[0], T => KernelMod::from_fn(range::<T>)))
         })
@@ -65,13 +66,42 @@ fn range<T: Number>(resize: &mut Resize<'_>) -> Result {
     let scalar =
         |index| -> Result<T> { Ok(bytemuck::cast_slice(resize.input(index).value()?.bytes())[0]) };
     let (start, delta) = (scalar(0)?, scalar(2)?);
+    let count = elements(resize.output(0).shape);
+    let blocks = resize.split(count / 8, count);
     resize.launch(move |io| {
-        for (index, result) in io.output::<T>().iter_mut().enumerate() {
-            let distance = T::binary(Binary::Mul, T::from_index(index), delta);
-            *result = distance
-                .and_then(|distance| T::binary(Binary::Add, start, distance))
-                .unwrap_or(start);
-        }
+        let add = |a, b| T::binary(Binary::Add, a, b).unwrap_or(a);
+        let at = |index| {
+            add(start, T::binary(Binary::Mul, T::from_index(index), delta).unwrap_or(delta))
+        };
+        io.stream().for_each_run(blocks, io.output::<T>(), 1, |first, output| {
+            let mut next = at(first);
+            for (index, result) in (first + 1..).zip(output) {
+                // Sums of floats would drift.
+                *result = next;
+                next = if T::IS_REAL { at(index) } else { add(next, delta) };
+            }
+        });
+        Ok(())
+    })
+}
+
+fn triangle(resize: &mut Resize<'_>, Triangle { upper }: Triangle) -> Result {
+    let (shape, size) = (resize.input(0).shape, resize.input(0).dtype.size());
+    let (rows, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
+    let blocks = resize.split(elements(shape) * size / 48, elements(shape) / columns.max(1));
+    resize.launch(move |io| {
+        let (input, diagonal, length) = (io.input::<u8>(0), io.input::<i64>(1)[0], columns * size);
+        io.stream().for_each_run(blocks, io.output::<u8>(), length, |first, output| {
+            let lines = output.chunks_mut(length).zip(input[first * length..].chunks(length));
+            for (row, (to, from)) in (0..rows as i64).cycle().skip(first % rows).zip(lines) {
+                let edge = diagonal.saturating_add(row + i64::from(!upper));
+                let edge = edge.clamp(0, columns as i64) as usize * size;
+                let (kept, cleared) =
+                    if upper { (edge..length, 0..edge) } else { (0..edge, edge..length) };
+                to[kept.clone()].copy_from_slice(&from[kept]);
+                to[cleared].fill(0);
+            }
+        });
         Ok(())
     })
 }
@@ -106,27 +136,23 @@ fn append(resize: &mut Resize<'_>, axis: i64) -> Result {
 /// Copies the inputs from number `first` on to their places along `axis`.
 fn join(resize: &mut Resize<'_>, axis: usize, layout: Layout, first: usize) -> Result {
     let (output, inputs) = (resize.output(0), resize.inputs());
-    let (strides, size) = (layout.strides(output.shape), output.dtype.size());
+    let strides = layout.strides(output.shape);
     resize.set_layout(0, layout);
     let mut position: usize = inputs[..first].iter().map(|input| input.shape[axis]).sum();
-    let mut copies = SmallVec::<[BoxCopy; 2]>::new();
+    let mut copies = SmallVec::new();
     for index in first..inputs.len() {
         let input = resize.accept(index);
-        copies.push(BoxCopy::new(
-            input.shape,
-            Side(0, input.strides()),
-            Side(position * strides[axis], strides.clone()),
+        copies.push((
+            index,
+            BoxCopy::new(
+                input.shape,
+                Side(0, input.strides()),
+                Side(position * strides[axis], strides.clone()),
+            ),
         ));
         position += input.shape[axis];
     }
-    resize.report(copies.iter().map(|copy| copy.nanos(size)).sum());
-    resize.launch(move |io| {
-        with_size!(size, T => {
-            let output = io.output::<T>();
-            (first..).zip(&copies).for_each(|(index, copy)| copy.run(io.input(index), output));
-        });
-        Ok(())
-    })
+    launch_boxes(resize, copies)
 }
 
 /// The most boxes that a padded tensor is made of. Only pads many times the input's size need more.
@@ -180,7 +206,7 @@ fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
         return Ok(());
     }
     let layout = Layout::packed(shape, &input.layout.order(input.shape));
-    let (from, to, size) = (input.strides(), layout.strides(shape), input.dtype.size());
+    let (from, to) = (input.strides(), layout.strides(shape));
     resize.set_layout(0, layout);
 
     // One box for each way to pick a stretch on every axis.
@@ -199,18 +225,19 @@ fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
             source.1.push(from[axis].wrapping_mul(stretch.step as usize));
             target.0 += stretch.to * to[axis];
         }
-        BoxCopy::new(&sizes, source, target)
+        (0, BoxCopy::new(&sizes, source, target))
     };
-    let copies: Vec<BoxCopy> = (0..boxes).map(copy).collect();
-    resize.report(elements(shape) * size / 16);
-    resize.launch(move |io| {
-        with_size!(size, T => {
-            let output = io.output::<T>();
-            if mode == PadMode::Constant {
-                output.fill(io.input(2)[0]);
-            }
-            copies.iter().for_each(|copy| copy.run(io.input(0), output));
-        });
-        Ok(())
-    })
+    let mut copies: SmallVec<_> = (0..boxes).map(copy).collect();
+    // The constant fills each axis ahead of the input, and after it.
+    for (axis, stretches) in axes.iter().enumerate().filter(|_| mode == PadMode::Constant) {
+        let (start, end) =
+            stretches.first().map_or((0, 0), |kept| (kept.to, kept.to + kept.length));
+        for border in [0..start, end..shape[axis]].into_iter().filter(|border| !border.is_empty()) {
+            let (mut sizes, same) =
+                (Dims::from_slice(shape), Side(0, Dims::from_elem(0, shape.len())));
+            sizes[axis] = border.len();
+            copies.push((2, BoxCopy::new(&sizes, same, Side(border.start * to[axis], to.clone()))));
+        }
+    }
+    launch_boxes(resize, copies)
 }

@@ -1,13 +1,14 @@
-//! Reductions, arg-extremes and running sums.
+//! Reductions and running sums.
 
 use std::ops::{Add, Mul};
 
+use stepwell_components::device::Stream;
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{DType, Dims, Layout, Result, elements, with_element};
 use stepwell_graph::Backend;
-use stepwell_graph::ops::{Accumulate, ArgExtreme, Binary, Reduce, Reduction, rules};
+use stepwell_graph::ops::{Accumulate, Binary, Reduce, Reduction, rules};
 
-use super::typed_kernel;
+use super::{extremes, typed_kernel};
 use crate::InstructionSet;
 use crate::elementwise::scalar::Number;
 use crate::simd::{
@@ -25,7 +26,7 @@ pub(super) fn register(backend: &mut Backend, isa: InstructionSet) {
                 dtype => with_element!(dtype, T => reduce_kernel(op, reduce_numbers::<T>)),
             })
         })
-        .add_kernel(|&op: &ArgExtreme, request| Ok(typed_kernel!(request, op, arg_extreme)))
+        .add_kernel(move |op, request| extremes::kernel(isa, op, request))
         .add_kernel(|&op: &Accumulate, request| Ok(typed_kernel!(request, op, accumulate)));
 }
 
@@ -38,18 +39,45 @@ fn reduce_kernel<T: Number>(
 
 /// A tensor as slabs of `length` rows of `inner` elements. Each slab reduces to one row.
 #[derive(Clone, Copy)]
-struct Span {
-    length: usize,
-    inner: usize,
+pub(super) struct Span {
+    pub length: usize,
+    pub inner: usize,
 }
 
 impl Span {
-    fn along(shape: &[usize], axis: usize) -> Self {
+    pub(super) fn along(shape: &[usize], axis: usize) -> Self {
         Self { length: shape[axis], inner: elements(&shape[axis + 1..]) }
     }
 
+    /// Shares the results between blocks, and calls `work(input, results)` on whole slabs, or on
+    /// some columns of one.
+    pub(super) fn share<T: Sync, R: Send>(
+        self,
+        stream: &dyn Stream,
+        blocks: usize,
+        input: &[T],
+        output: &mut [R],
+        work: impl Fn(&[T], &mut [R]) + Sync,
+    ) {
+        let Self { length, inner } = self;
+        let grain = if output.len() >= blocks * inner { inner } else { inner.min(128) };
+        stream.for_each_run(blocks, output, grain, |first, mut results| {
+            let (slab, column) = (first * grain / inner, first * grain % inner);
+            if column > 0 {
+                let rest = results.split_off_mut(..results.len().min(inner - column));
+                work(
+                    input.get(slab * length * inner + column..).unwrap_or_default(),
+                    rest.expect("it fits"),
+                );
+            }
+            if !results.is_empty() {
+                work(&input[(slab + usize::from(column > 0)) * length * inner..], results);
+            }
+        });
+    }
+
     /// The offsets of the elements that make result number `index`.
-    fn lane(self, index: usize) -> impl Iterator<Item = usize> {
+    pub(super) fn lane(self, index: usize) -> impl Iterator<Item = usize> {
         let first = index / self.inner * self.length * self.inner + index % self.inner;
         (0..self.length).map(move |step| first + step * self.inner)
     }
@@ -83,11 +111,11 @@ fn reduce<T: Number>(
 
     let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
     let span = Span { length: size(&reduced), inner: size(&inner) };
-    let blocks = resize.split(elements(shape) / 16, size(&outer));
+    let blocks = resize.split(elements(shape) / 16, size(&outer) * span.inner.div_ceil(128));
     resize.launch(move |io| {
-        let input = io.input::<T>(0);
-        io.stream().for_each_run(blocks, io.output(), span.inner, |first, output| {
-            run(op.reduction, span, &input[first * span.length * span.inner..], output);
+        let output = io.output();
+        span.share(io.stream(), blocks, io.input(0), output, |input, output| {
+            run(op.reduction, span, input, output)
         });
         Ok(())
     })
@@ -176,8 +204,9 @@ fn fold<S: Simd>(
     identity: f32,
     combine: impl Fn(Floats<S>, Floats<S>) -> Floats<S> + Copy,
 ) {
-    for (index, results) in output.chunks_exact_mut(inner).enumerate() {
-        let slab = &input[index * length * inner..][..length * inner];
+    for (index, results) in output.chunks_mut(inner).enumerate() {
+        let slab = &input[index * length * inner..]
+            [..(length * inner + results.len()).saturating_sub(inner)];
         if inner == 1 {
             results[0] = fold_lane(
                 simd,
@@ -192,9 +221,9 @@ fn fold<S: Simd>(
         results.fill(identity);
         // A few rows at a time, to store less often than it loads.
         for rows in slab.chunks(8 * inner) {
-            for_each_vector!(S, inner, |at, count| {
+            for_each_vector!(S, results.len(), |at, count| {
                 let mut sum = splat(simd, identity);
-                for row in rows.chunks_exact(inner) {
+                for row in rows.chunks(inner) {
                     sum = combine(sum, read(simd, row, at, count));
                 }
                 write(simd, combine(read(simd, results, at, count), sum), results, at, count);
@@ -231,29 +260,6 @@ pub(super) fn fold_lane<S: Simd>(
         sum = combine(even, odd);
     }
     sum[0]
-}
-
-fn arg_extreme<T: Number>(resize: &mut Resize<'_>, op: ArgExtreme) -> Result {
-    let shape = resize.input(0).shape;
-    let span = Span::along(shape, rules::axis(op.axis, shape.len())?);
-    let blocks = resize.split(elements(shape) / 2, elements(resize.output(0).shape));
-    resize.launch(move |io| {
-        let input = io.input::<T>(0);
-        // As in NumPy, a NaN beats every number.
-        let beats =
-            |a: T, b: T| if op.largest { a > b } else { a < b } || a.is_nan() && !b.is_nan();
-        io.stream().for_each_run(blocks, io.output::<i64>(), 1, |first, output| {
-            for (index, result) in (first..).zip(output) {
-                let values = span.lane(index).map(|offset| input[offset]).enumerate();
-                let wins =
-                    |best: T, next: T| if op.last { !beats(best, next) } else { beats(next, best) };
-                let best =
-                    values.reduce(|best, next| if wins(best.1, next.1) { next } else { best });
-                *result = best.map_or(0, |(position, _)| position as i64);
-            }
-        });
-        Ok(())
-    })
 }
 
 fn accumulate<T: Number>(resize: &mut Resize<'_>, op: Accumulate) -> Result {

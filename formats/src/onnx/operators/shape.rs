@@ -2,11 +2,10 @@
 
 use stepwell_components::{Result, ensure};
 use stepwell_graph::ValueId;
-use stepwell_graph::compose::Expr;
 use stepwell_graph::ops::{Concat, Expand, Pad, PadMode, Reduction, Reshape, ShapeOf, Slice};
-use stepwell_graph::ops::{SplitPart, Tile, Transpose};
+use stepwell_graph::ops::{SplitPart, Tile, Transpose, Triangle};
 
-use super::{Composed, Node, Table};
+use super::{Node, Table};
 use crate::onnx::node::required;
 
 pub(super) fn register(table: &mut Table<'_>) {
@@ -36,7 +35,7 @@ pub(super) fn register(table: &mut Table<'_>) {
         })
         .one("Expand", |node| node.forward(Expand))
         .one("Tile", |node| node.forward(Tile))
-        .compose("Trilu", triangle)
+        .one("Trilu", triangle)
         .one("Slice", slice)
         .many("Split", split)
         .one("Concat", |node| node.forward(Concat(required("axis", node.int("axis")?)?)))
@@ -87,10 +86,7 @@ fn pad(node: Node<'_, '_, '_>) -> Result<ValueId> {
 }
 
 /// Keeps the elements on one side of a diagonal of each matrix.
-fn triangle(node: Composed<'_>) -> Result<Expr<'_>> {
-    let x = node.input(0)?;
-    let (offsets, diagonal) = (x.positions(-1) - x.positions(-2), node.optional(1));
-    let diagonal = diagonal.unwrap_or_else(|| offsets.number(0));
-    let is_upper = node.flag("upper", true)?;
-    Ok(x.when(if is_upper { offsets.at_least(diagonal) } else { offsets.at_most(diagonal) }, 0))
+fn triangle(node: Node<'_, '_, '_>) -> Result<ValueId> {
+    let diagonal = node.optional(1).unwrap_or_else(|| node.builder.scalar(0i64));
+    node.apply(Triangle { upper: node.flag("upper", true)? }, &[node.input(0)?, diagonal])
 }
