@@ -202,8 +202,8 @@ impl<'a> TensorView<'a> {
         byte_size(dtype, shape)?;
         let fits = strides.is_empty() || strides.len() == shape.len();
         ensure!(fits, Invalid, "strides {strides:?} do not fit shape {shape:?}");
-let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
-check_alignment(dtype, bytes)?;
+        let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
+        check_alignment(dtype, bytes)?;
         let needed = extent(shape, strides).saturating_mul(dtype.size());
         let Some(bytes) = bytes.get(..needed) else {
             bail!(Invalid, "{dtype} {shape:?} needs {needed} bytes, got {}", bytes.len());
@@ -369,8 +369,8 @@ impl<'a> TensorMut<'a> {
     /// Lends aligned `bytes` for elements of `dtype`.
     #[inline]
     pub fn from_bytes(dtype: DType, bytes: &'a mut [u8]) -> Result<Self> {
-let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
- check_alignment(dtype, bytes)?;
+        let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
+        check_alignment(dtype, bytes)?;
         Ok(Self { dtype, bytes })
     }
 
@@ -395,7 +395,7 @@ fn check_type<T: Element>(dtype: DType) -> Result {
 
 /// Aligned for every type, which a caller's empty slice need not be.
 fn no_bytes() -> &'static mut [u8] {
- bytemuck::cast_slice_mut::<u64, u8>(&mut [])
+    bytemuck::cast_slice_mut::<u64, u8>(&mut [])
 }
 
 #[inline]

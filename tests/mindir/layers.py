@@ -130,8 +130,6 @@ LAYERS: dict[str, Maker] = {
     "batch_norm1d": layer(lambda: nn.BatchNorm1d(4), (8, 4), trains=True),
     "layer_norm": layer(lambda: nn.LayerNorm((3, 4), 1, 1)),
     "group_norm": layer(lambda: nn.GroupNorm(2, 4), IMAGE),
-    "dropout": layer(lambda: nn.Dropout(p=0.25), trains=True),
-    "dropout2d": layer(lambda: nn.Dropout2d(0.25), IMAGE, trains=True),
     "pixel_shuffle": layer(lambda: nn.PixelShuffle(2), IMAGE),
     "attention": layer(lambda: nn.MultiheadAttention(4, 2), (2, 3, 4), (5, 3, 4), (5, 3, 4)),
     "transformer": layer(
@@ -362,21 +360,6 @@ def max_pool_function(x):
     return ops.max_pool2d(x, 3, 2, 1, ceil_mode=True)
 
 
-@function()
-def dropout_function(x):
-    return ops.dropout(x, 0.25)
-
-
-@function(back=False)
-def random(x):
-    return (
-        x + ops.randn(3, 4),
-        x + ops.rand(3, 4),
-        ops.standard_normal((2,)),
-        ops.UniformReal()((2,)),
-    )
-
-
 @function(IMAGE)
 def nearest(x):
     return ops.interpolate(x, (14, 9), mode="nearest")
@@ -445,12 +428,12 @@ def mint_arithmetic(x, y):
     return (
         mint.add(x, y, alpha=2)
         + mint.sub(x, y, alpha=3) * mint.div(x, 2)
-        + mint.pow(x, 2)
+        + mint.pow(x / 4, 2)
         + mint.clamp(x, -1, 1)
         + mint.mean(x, 1, True)
         + mint.sum(x, 0)
-        + mint.matmul(x, x[0].T).sum()
-        + mint.bmm(x, mint.transpose(x, 1, 2)).sum()
+        + mint.matmul(x, x[0].T).mean()
+        + mint.bmm(x, mint.transpose(x, 1, 2)).mean()
     )
 
 
@@ -491,4 +474,60 @@ def volumes(x):
     return ops.MaxPool3D(2, 2)(x) + ops.AvgPool3D(2, 2)(x)
 
 
+def dropped(x):
+    y = ops.dropout(x, 0.25)
+    return y.sum(), y
+
+
+@function((2, 4, 3, 3), back=False)
+def noise_laws(x):
+    """What holds of random results whatever the generator, since MindSpore's is not ours."""
+    (_, y), gradient = ms.value_and_grad(dropped, has_aux=True)(x)
+    planes = ops.dropout2d(ops.ones_like(x), 0.5)
+    spread = ops.standard_normal((200, 200)).std(), ops.UniformReal()((200, 200)).mean() * 2
+    return (
+        gradient * x - y,
+        gradient * (gradient - 4 / 3),
+        planes.var((2, 3)),
+        ops.stack(spread).round(),
+    )
+
+
+@function(back=False)
+def in_place(x):
+    y = x * 2
+    y.sub_(x, alpha=3)
+    y.div_(4)
+    y /= x.abs() + 1
+    y -= 2
+    z = x + 0
+    z.copy_(y[0])
+    return y, z
+
+
+@function(*PAIR, back=False)
+def rarities(x, y):
+    quotients = mint.div(x, y, rounding_mode="floor"), mint.div(x, 2, rounding_mode="trunc")
+    remainders = ops.fmod(x, y), ops.remainder(x, y), ops.DivNoNan()(x, y.floor())
+    sizes = ops.log10(x * x), ops.Inv()(x), ops.ReduceProd()(x, 1), mint.min(x, 1), ops.argmin(x, 1)
+    return quotients, remainders, sizes, ops.clamp(x, y, y + 1), x.int() & 5, ops.stop_gradient(x)
+
+
+class Table(nn.Cell):
+    """Weights that are written by index."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows = ms.Parameter(Tensor(np.zeros((4, 4), np.float32)), name="rows")
+
+    def construct(self, x: Tensor) -> Tensor:
+        ops.scatter_update(self.rows, LABELS, x)
+        ops.scatter_add(self.rows, LABELS // 2, x)
+        ops.ScatterNdUpdate()(self.rows, PICKS, x[0, :2])
+        ops.assign_sub(self.rows, self.rows / 4)
+        ops.ApplyGradientDescent()(self.rows, 0.1, self.rows * self.rows)
+        return self.rows * 1
+
+
+LAYERS["table"] = layer(Table, ROWS, back=False)
 MAKERS = {f"layer_{name}": maker for name, maker in LAYERS.items()}

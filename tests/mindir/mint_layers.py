@@ -114,8 +114,10 @@ def losses(x, y):
 
 
 def classic_activations(x):
+    # The gradient of `ops.selu` disagrees with finite differences.
+    selu = 1.050701 * ops.where(x > 0, x, 1.6732632 * ops.expm1(x))
     smooth = [ops.gelu(x), ops.gelu(x, "tanh"), ops.softplus(x), ops.elu(x), ops.mish(x)]
-    return ops.stack([*smooth, ops.leaky_relu(x, 0.01), ops.logsigmoid(x), ops.selu(x)])
+    return ops.stack([*smooth, ops.leaky_relu(x, 0.01), ops.logsigmoid(x), selu])
 
 
 @like(classic_activations)
@@ -172,6 +174,64 @@ def classic_resize(x):
 @like(classic_resize, IMAGE)
 def resize(x):
     return F.interpolate(x, (9, 12)) + F.interpolate(x, (9, 12), mode="bilinear")
+
+
+def classic_products(x):
+    a, b = x[0], x[1].T
+    return (
+        2 * a @ b + 3 * a[:, :3],
+        x @ x.swapaxes(1, 2) + 1,
+        ops.tile(x, (1, 2, 1)),
+        x.sum(1, keepdims=True).broadcast_to(x.shape),
+    )
+
+
+@like(classic_products, back=False)
+def products(x):
+    a, b = x[0], x[1].t()
+    batched = mint.baddbmm(mint.ones((2, 3, 3)), x, mint.transpose(x, 1, 2))
+    return (
+        mint.addmm(a[:, :3], a, b, beta=3, alpha=2),
+        batched,
+        x.repeat(1, 2, 1),
+        x.sum(1, keepdims=True).expand_as(x),
+    )
+
+
+def classic_lines(x):
+    weights, nearest = x[:, :, :2] / 4, ops.interpolate(x, (8,))
+    return (
+        ops.conv1d(x, weights, None, 2, "pad", 1),
+        nearest,
+        ops.adaptive_avg_pool1d(x, 2),
+        ops.pad(x, (1, 2), "reflect"),
+    )
+
+
+@like(classic_lines, back=False)
+def lines(x):
+    weights, nearest = x[:, :, :2] / 4, F.interpolate(x, scale_factor=2.0)
+    return (
+        F.conv1d(x, weights, None, 2, 1),
+        nearest,
+        F.adaptive_avg_pool1d(x, 2),
+        F.pad(x, (1, 2), "reflect"),
+    )
+
+
+def classic_picks(x):
+    picked = (
+        ops.gather(x, LONG, 2) + ops.clamp(x, -1, 1)[..., 1:] + ops.where(x > 0.5, x, 2.0)[..., 1:]
+    )
+    return picked + ops.repeat_interleave(x, 2, 2)[..., 2:5]
+
+
+@like(classic_picks)
+def picks(x):
+    picked = (
+        mint.index_select(x, 2, LONG) + F.hardtanh(x)[..., 1:] + F.threshold(x, 0.5, 2.0)[..., 1:]
+    )
+    return picked + mint.repeat_interleave(x, 2, 2)[..., 2:5]
 
 
 class Normed(nn.Cell):

@@ -80,6 +80,35 @@ class Encoder(nn.Cell):
         return self.head(self.layer(x).mean(1))
 
 
+class Reader(nn.Cell):
+    """A padded embedding under a GRU, with attention over the tokens that are not padding."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.gru = nn.Embedding(11, 4, padding_idx=0), nn.GRU(4, 4, batch_first=True)
+        self.attend, self.head = nn.MultiheadAttention(4, 2, batch_first=True), nn.Dense(4, CLASSES)
+
+    def construct(self, tokens: Tensor) -> Tensor:
+        x = self.gru(self.embed(tokens))[0]
+        return self.head(self.attend(x, x, x, key_padding_mask=tokens == 0)[0].max(1))
+
+
+class Hourglass(nn.Cell):
+    """Down, up, and a skip connection, as in a U-Net."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.SequentialCell(
+            nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.SiLU(), nn.MaxPool2d(2, 2)
+        )
+        self.up, self.head = nn.Conv2dTranspose(4, 2, 2, 2), nn.Conv2d(8, CLASSES, 1)
+
+    def construct(self, x: Tensor) -> Tensor:
+        low = self.down(x)
+        joined = ops.cat([x, self.up(low), ops.interpolate(low, x.shape[2:])], 1)
+        return ops.adaptive_avg_pool2d(self.head(joined), 1).flatten(start_dim=1)
+
+
 class Step(nn.Cell):
     """A training step written with `value_and_grad`."""
 
@@ -110,7 +139,7 @@ def training(
         for number in range(steps):
             batch = 4 + open_batch * (number % 3)
             x, y = noise(rng, batch, *shape), rng.integers(0, CLASSES, batch, np.int32)
-            x = rng.integers(0, 11, x.shape, np.int32) if build is Decoder else x
+            x = rng.integers(0, 11, x.shape, np.int32) if build in (Decoder, Reader) else x
             cases.append([x, noise(rng, batch, CLASSES) if loss is nn.MSELoss else y])
         cell = step(nn.WithLossCell(net, loss()), optimizer(net.trainable_params()))
         return Export(cell, cases, True, [[None, *shape], [None]] if open_batch else ())
@@ -274,7 +303,7 @@ OPTIMIZERS: dict[str, Optimizer] = {
     "sgd": partial(nn.SGD, learning_rate=0.1),
     "sgd_momentum": partial(nn.SGD, momentum=0.9, dampening=0.1, weight_decay=0.01),
     "sgd_nesterov": partial(nn.SGD, momentum=0.9, nesterov=True),
-    "nesterov": partial(momentum, use_nesterov=True, weight_decay=0.01, loss_scale=2.0),
+    "momentum": partial(momentum, weight_decay=0.01, loss_scale=2.0),
     "listed_rates": partial(
         nn.Momentum, learning_rate=[0.1 / i for i in range(1, 30)], momentum=0.5
     ),
@@ -306,7 +335,10 @@ MAKERS: dict[str, Maker] = {
     "train_open_decoder": training(Decoder, (6,), momentum, open_batch=True),
     "train_open_encoder": training(Encoder, (3, 8), momentum, open_batch=True),
     "train_open_mobile": training(Mobile, IMAGE, momentum, open_batch=True),
+    "train_reader": training(Reader, (4,), momentum),
+    "train_hourglass": training(Hourglass, IMAGE, momentum),
     "train_branch": training(Gated, (6,), momentum),
+    "open_lstm": open_sizes(partial(nn.LSTM, 3, 2), (2, 1, 3), (5, 2, 3)),
     "open_sizes": open_sizes(Sized, (2, 3), (5, 4)),
     "open_scaler": open_sizes(Scaler, (1, 2, 4, 4), (1, 2, 5, 7)),
     "control_picked": control(Picked),

@@ -144,3 +144,15 @@ fn real_models() {
         }
     }
 }
+
+#[test]
+fn a_training_step_does_not_allocate() {
+    for name in ["train_batch_norm", "train_decoder"] {
+        let folder = format!("{}/mindir/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        let read =
+            |number| files::read_tensors(format!("{folder}/test_data_set_0/input_{number}.npy"));
+        let feed = [0, 1].map(|number| read(number).unwrap().remove(0).1).into();
+        let model = Engine::new().load(format!("{folder}/model.mindir")).unwrap();
+        assert_settles(&mut model.session().unwrap(), &[feed]);
+    }
+}

@@ -4,7 +4,7 @@
 use stepwell_components::entities::SourceNode;
 use stepwell_components::{DType, Result, bail, error};
 use stepwell_graph::compose::Expr;
-use stepwell_graph::ops::{Gather, Identity, rules::Fail};
+use stepwell_graph::ops::{Fail, Gather, Identity, Reshape};
 use stepwell_graph::{GraphBuilder, ValueId};
 
 use super::decode::Declared;
@@ -58,7 +58,6 @@ impl Reader<'_> {
     ) -> Result<Value> {
         let declared = node.attributes.iter().find(|attribute| attribute.name == "shape");
         let declared = declared.map_or(Ok(Declared::Other), Declared::of)?;
-        self.spend(operands.len() / 4)?;
         match (&primitive.operator[..], operands) {
             ("UpdateState", _) => Ok(Value::Token),
             ("Print", _) => Ok(Value::None),
@@ -166,6 +165,7 @@ impl Reader<'_> {
         declared: &Declared,
         rule: &super::Rule,
     ) -> Result<Value> {
+        self.spend(operands.iter().map(Value::size).sum::<usize>() / 8)?;
         let (first, changes) = (builder.graph().value_count(), self.memory.changes);
         let has_token = operands.last().is_some_and(|last| matches!(last, Value::Token));
         let operands = &operands[..operands.len() - usize::from(has_token)];
@@ -201,7 +201,7 @@ impl Reader<'_> {
             let value = self.adopt(builder, result, declared)?;
             if let (&Value::Tensor(place), Some(source), true) = (&value, operands.first(), is_view)
             {
-                self.memory.alias(builder, place, source);
+                self.memory.alias(place, source);
             }
             Ok(value)
         };
@@ -246,6 +246,8 @@ impl Reader<'_> {
                         known.into_iter().map(|int| Value::Number(Number::Int(int))).collect(),
                     );
                 }
+                let shape = builder.integers(&[count as i64]);
+                let result = builder.apply(Reshape::ToLiteral, &[result, shape])?;
                 let item = |index: i64| {
                     let index = builder.scalar(index);
                     let number = builder.apply(Gather(0), &[result, index])?;

@@ -352,7 +352,7 @@ impl Join<'_> {
         let place =
             self.memory.add(self.builder.merge(self.gate, a?, b?)?, self.memory.sizes(first));
         self.memory.widen(place, last);
-        sides.iter().flatten().for_each(|source| self.memory.alias(self.builder, place, source));
+        sides.iter().flatten().for_each(|source| self.memory.pass_on(self.builder, place, source));
         if !has_number {
             self.merged.insert(key, place);
         }

@@ -50,7 +50,7 @@ impl Carried {
             _ if guess.is_numeric() && next.is_numeric() => {
                 self.is_right = false;
                 let place = memory.add(stand_in(builder, dtype)?, memory.sizes(guess));
-                memory.alias(builder, place, guess);
+                memory.pass_on(builder, place, guess);
                 place
             }
             _ => {
@@ -60,7 +60,7 @@ impl Carried {
             }
         };
         if matches!(*next, Value::Tensor(outer) if outer < self.inner) {
-            memory.alias(builder, place, next);
+            memory.pass_on(builder, place, next);
         }
         self.is_right &= !memory.widen(place, next);
         self.varying.push((place, dtype));
@@ -318,7 +318,7 @@ impl Reader<'_> {
                     return Ok(source);
                 }
                 let own = memory.add(memory.read(place)?, memory.sizes(&source));
-                memory.alias(builder, own, &source);
+                memory.pass_on(builder, own, &source);
                 places.push(own);
                 Ok(Value::Tensor(own))
             })?;

@@ -75,12 +75,21 @@ impl Memory {
     }
 
     /// Notes that `place` may be `source` or a view of it, so that a write to one spoils the other.
-    pub fn alias(&mut self, builder: &GraphBuilder, place: Place, source: &Value) {
-        if let &Value::Tensor(source) = source
-            && builder.graph().constant(self.entries[source.0].first).is_none()
-        {
+    pub fn alias(&mut self, place: Place, source: &Value) {
+        if let &Value::Tensor(source) = source {
             self.entries[place.0].aliases.push(source);
             self.entries[source.0].aliases.push(place);
+        }
+    }
+
+    /// The same for what control flow passes on. Values that start as one constant stay apart.
+    pub fn pass_on(&mut self, builder: &GraphBuilder, place: Place, source: &Value) {
+        let is_constant = |&source: &Place| {
+            !self.writes.contains_key(&source)
+                && builder.graph().constant(self.entries[source.0].first).is_some()
+        };
+        if !matches!(source, Value::Tensor(source) if is_constant(source)) {
+            self.alias(place, source);
         }
     }
 

@@ -4,9 +4,13 @@
 //! the edges of an ordinary flow graph, in which a `while` is a cycle.
 
 use ahash::{AHashMap, AHashSet};
+use prost::Message;
 use stepwell_components::{Result, bail, ensure, error};
 
 use super::proto;
+
+/// So many bytes of a node and its primitive take about as long to read as the node itself.
+const BYTES_PER_WORK: usize = 1024;
 
 /// What a node does.
 #[derive(Clone, Copy)]
@@ -33,6 +37,8 @@ pub(super) struct Function<'m> {
     targets: Vec<usize>,
     /// Whether it ends in a Python exception.
     pub raises: bool,
+    /// The work of reading it once, which long names and settings add to.
+    pub cost: usize,
 }
 
 pub(super) struct Program<'m> {
@@ -45,6 +51,8 @@ impl<'m> Program<'m> {
         let Some(main) = &model.graph else { bail!(Format, "not a MindIR model: it has no graph") };
         let primitives = model.primitives.iter().map(|primitive| (&primitive.name[..], primitive));
         let primitives: AHashMap<_, _> = primitives.collect();
+        let lengths: AHashMap<_, _> =
+            primitives.iter().map(|(&name, found)| (name, found.encoded_len())).collect();
         let graphs = || [main].into_iter().chain(&model.functions);
         let numbers: AHashMap<_, _> = graphs().map(|graph| &graph.name[..]).zip(0..).collect();
 
@@ -64,7 +72,16 @@ impl<'m> Program<'m> {
                 bail!(Format, "function '{}' has {} results", graph.name, graph.outputs.len())
             };
             let nodes = graph.nodes.iter().map(|node| Ok((node, action(node)?)));
-            Ok(Function::new(graph, nodes.collect::<Result<_>>()?, &result.name, &numbers))
+            let nodes: Vec<_> = nodes.collect::<Result<_>>()?;
+            let bytes = |&(node, action): &(&proto::Node, Action<'_>)| match action {
+                Action::Constant => 0,
+                Action::Primitive(primitive) => node.encoded_len() + lengths[&primitive.name[..]],
+                Action::Call(_) => node.encoded_len(),
+            };
+            let names = graph.inputs.iter().chain([result]).map(|port| port.name.len());
+            let cost =
+                nodes.len() + nodes.iter().map(bytes).chain(names).sum::<usize>() / BYTES_PER_WORK;
+            Ok(Function { cost, ..Function::new(graph, nodes, &result.name, &numbers) })
         };
         ensure!(numbers.len() == graphs().count(), Format, "two functions have one name");
         Ok(Self { functions: graphs().map(function).collect::<Result<_>>()? })
@@ -85,7 +102,8 @@ impl<'m> Function<'m> {
         numbers: &AHashMap<&str, usize>,
     ) -> Self {
         let raises = nodes.iter().any(|(_, action)| action.is(&["raise"]));
-        let mut function = Self { graph, nodes, result, tail: None, targets: Vec::new(), raises };
+        let mut function =
+            Self { graph, nodes, result, tail: None, targets: Vec::new(), raises, cost: 0 };
         if let Some((tail, targets)) = function.find_tail(numbers).filter(|_| !raises) {
             (function.tail, function.targets) = (Some(tail), targets);
         }

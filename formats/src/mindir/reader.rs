@@ -219,7 +219,7 @@ impl<'m> Reader<'m> {
             Format,
             "function '{name}' takes {wanted} arguments, but gets {given}"
         );
-        self.spend(1 + given + function.nodes.len())?;
+        self.spend(1 + given + function.cost)?;
         let mut locals: AHashMap<&str, Value> =
             inputs.iter().map(|input| &input.name[..]).zip(arguments.iter().cloned()).collect();
 

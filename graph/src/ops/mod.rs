@@ -42,7 +42,7 @@ pub use quantized_product::{BlockMatMul, IntegerProduct};
 pub use random::{Distribution, Random};
 pub use recurrent::{Activation, Cell, Direction, Recurrent};
 pub use reduce::{Accumulate, ArgExtreme, Lane, Normalize, Reduce, ReduceAxes, Reduction, Softmax};
-pub use require::Require;
+pub use require::{Fail, Require};
 pub use resample::{AxisScale, Coordinates, Fit, Interpolation, Neighbour, Resample};
 pub use select::{CountNonZero, NonMaxSuppression, NonZero, Unique};
 pub use subscripts::{Relabel, Subscripts};

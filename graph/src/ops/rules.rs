@@ -148,4 +148,3 @@ pub fn broadcast_strides(shape: &[usize], strides: &[usize], rank: usize) -> Dim
     let own = shape.iter().zip(strides).map(|(&size, &stride)| if size == 1 { 0 } else { stride });
     std::iter::repeat_n(0, rank - shape.len()).chain(own).collect()
 }
-pub use super::require::Fail;

@@ -250,3 +250,17 @@ fn a_file_that_is_cut_short_or_corrupt_never_panics() {
         }
     }
 }
+
+#[test]
+fn the_manual_lists_every_primitive() {
+    let manual = include_str!("../../../docs/mindspore.md");
+    let (_, list) = manual.split_once("<!-- primitives -->").unwrap();
+    let listed: Vec<&str> =
+        list.split([',', '.']).map(str::trim).filter(|name| !name.is_empty()).collect();
+    let reader = stepwell::mindir::MindirReader::standard();
+    assert!(
+        listed == reader.primitives(),
+        "the list should be:\n{}.",
+        reader.primitives().join(", ")
+    );
+}

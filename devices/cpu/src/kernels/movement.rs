@@ -5,8 +5,8 @@ use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
-    Append, Binary, Concat, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile, Triangle,
-    rules, rules::Fail,
+    Append, Binary, Concat, Fail, Gate, Pad, PadMode, Publish, Range, Require, ShapeOf, Tile,
+    Triangle, rules,
 };
 
 use crate::copy::{BoxCopy, Side, launch_boxes, launch_copy};

@@ -89,6 +89,8 @@ fn operators(table: &mut Table<'_>) {
         ("Pow PowTensorScalar PowScalarTensor ScalarPow", Binary::Pow),
         ("FloorMod RemainderTensorScalar RemainderTensorTensor ScalarMod", Binary::Mod),
         ("Mod FmodScalar FmodTensor", Binary::Fmod),
+        ("BitwiseAnd BitwiseAndTensor BitwiseAndScalar", Binary::BitAnd),
+        ("BitwiseOr BitwiseOrTensor BitwiseOrScalar", Binary::BitOr),
         ("Maximum LogicalOr ScalarMax", Binary::Max),
         ("Minimum LogicalAnd ScalarMin", Binary::Min),
     ] {

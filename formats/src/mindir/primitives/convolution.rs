@@ -110,7 +110,7 @@ struct Setup {
     groups: usize,
 }
 
-/// A window along one axis. Sizes are -1 if they are open.
+/// A window along one axis.
 struct Reach {
     stride: i64,
     span: i64,
@@ -211,31 +211,42 @@ impl Setup {
         results: &[i64],
         taps: &[i64],
     ) -> Result<Expr<'c>> {
-        let reaches = self.reaches(sizes, taps)?;
-        ensure!(
-            results.len() == sizes.len(),
-            Invalid,
-            "a gradient of {results:?} does not fit {sizes:?}"
-        );
+        let count = self.window.strides.len();
+        let fits = results.len() == count + 2 && sizes.len() == count + 2;
+        ensure!(fits, Invalid, "a gradient of {results:?} does not fit {sizes:?}");
+        let spread = |pads, output_padding| {
+            let window = Window { padding: Padding::Explicit(pads), ..self.window.clone() };
+            let op = ConvTranspose {
+                window,
+                groups: self.groups,
+                output_padding,
+                output_shape: Vec::new(),
+            };
+            dy.graph().apply(op, &[dy, weights])
+        };
         // Where a size is open, it computes all that the input could have, and then cuts that.
-        let is_open = sizes[2..].iter().chain(&results[2..]).any(|&size| size < 0);
-        let (mut pads, mut output_padding) = (vec![0; 2 * reaches.len()], Vec::new());
-        for (axis, reach) in reaches.iter().enumerate() {
+        if sizes[2..].iter().chain(&results[2..]).any(|&size| size < 0) {
+            let list = |values: &[usize]| {
+                dy.graph().list(&Vec::from_iter(values.iter().map(|&value| value as i64))[..])
+            };
+            let spare: Vec<_> =
+                self.window.strides.iter().map(|stride| stride.saturating_sub(1)).collect();
+            let (whole, wanted) = (spread(Vec::new(), spare.clone()), shape.slice(0, 2, i64::MAX));
+            let starts = match &self.window.padding {
+                Padding::Explicit(pads) => list(pads.get(..count).unwrap_or(&vec![0; count])),
+                _ => (whole.dims_after(1) - list(&spare) - wanted).max(0) / 2,
+            };
+            return Ok(whole.slice(&span(2, 2 + count as i64)[..], starts, starts + wanted));
+        }
+        let (mut pads, mut output_padding) = (vec![0; 2 * count], Vec::new());
+        for (axis, reach) in self.reaches(sizes, taps)?.iter().enumerate() {
             let covered =
                 (results[axis + 2] - 1).saturating_mul(reach.stride).saturating_add(reach.span);
-            let missing = match is_open {
-                true => reach.stride - 1 - reach.after,
-                false => (sizes[axis + 2] + reach.before).saturating_sub(covered),
-            };
-            (pads[axis], pads[reaches.len() + axis]) =
-                (reach.before as usize, (-missing).max(0) as usize);
+            let missing = (sizes[axis + 2] + reach.before).saturating_sub(covered);
+            (pads[axis], pads[count + axis]) = (reach.before as usize, (-missing).max(0) as usize);
             output_padding.push(missing.max(0) as usize);
         }
-        let window = Window { padding: Padding::Explicit(pads), ..self.window.clone() };
-        let op =
-            ConvTranspose { window, groups: self.groups, output_padding, output_shape: Vec::new() };
-        let whole = dy.graph().apply(op, &[dy, weights]);
-        Ok(if is_open { whole.slice([0; 0], shape * 0, shape) } else { whole })
+        Ok(spread(pads, output_padding))
     }
 
     /// Convolves the input with `dy`, with the batch as their channels. Stride and dilation swap.

@@ -24,7 +24,7 @@ pub(super) fn register(table: &mut Table<'_>) {
             let dy = node.operand(3)?;
             Ok(dy.zeros(node.shape(0)?).scatter(node.int(1)?, node.tensor(2)?, dy, ADD))
         })
-        .one("GatherNd", |node| {
+        .one("GatherNd GatherNdExt", |node| {
             Ok(node.graph.apply(GatherNd { batch_axes: 0 }, &[node.operand(0)?, node.tensor(1)?]))
         })
         .one("ScatterNd", |node| {

@@ -40,30 +40,30 @@ fn calculate<'c>(node: &Node<'c>) -> Result<Vec<Expr<'c>>> {
             vec![shape.when(!is_reduced, 1), shape.when(is_reduced, 1)]
         }
         "BroadcastGradientArgs" => broadcast_axes(node, settings.first().copied().unwrap_or(0))?,
+        "g_matmul_ext_bprop_bc_shapecalc" if node.rank(1)? == 2 => vec![graph.list([0; 0]); 2],
         "g_matmul_ext_bprop_bc_shapecalc" => broadcast_axes(node, 2)?,
-        // MindSpore may fold a batch into the rows first. The products broadcast as they are.
-        "g_matmul_ext_bprop_shapecalc" if node.rank(0)? >= 2 && node.rank(1)? >= 2 => {
-            let (right, result) = (node.shape(1)?, node.shape(2)?);
-            let swapped = graph.list((
-                right.slice(0, 0, -2),
-                right.slice(0, -1, i64::MAX),
-                right.slice(0, -2, -1),
-            ));
-            vec![
-                right,
-                shape,
-                swapped,
-                result,
-                result,
-                graph.list(&span(0, node.rank(0)?.max(node.rank(1)?))[..]),
-            ]
-        }
+        "g_matmul_ext_bprop_shapecalc" => product_shapes(node)?,
         "g_matmul_ext_transpose_perm_shapecalc" => vec![graph.list([-1, -2])],
         other => bail!(
             Unsupported,
             "the gradient needs '{other}' for its open sizes, which is not supported"
         ),
     })
+}
+
+/// How the gradients of a product see its operands and its result: the right operand, the left
+/// one, the right one transposed, the result twice, and the order of the result's axes. With a
+/// matrix on the right, the batch on the left is folded into the rows.
+fn product_shapes<'c>(node: &Node<'c>) -> Result<Vec<Expr<'c>>> {
+    let (graph, ranks) = (node.graph, (node.rank(0)?, node.rank(1)?));
+    let fold = |shape: Expr<'c>| match ranks {
+        (2.., 2) => Ok(graph.list((shape.slice(0, 0, -1).product(), shape.slice(0, -1, i64::MAX)))),
+        (3.., 3..) => Ok(shape),
+        _ => bail!(Unsupported, "the gradient of a product of ranks {ranks:?} needs fixed sizes"),
+    };
+    let (left, right, result) = (fold(node.shape(0)?)?, node.shape(1)?, fold(node.shape(2)?)?);
+    let swapped = graph.list((right.slice(0, 0, -2), right.slice_by(0, -1, -3, -1)));
+    Ok(vec![right, left, swapped, result, result, graph.list(&span(0, ranks.0.max(ranks.1))[..])])
 }
 
 /// For each of the first two inputs, the axes of their broadcast along which it is repeated. The

@@ -2,10 +2,10 @@
 
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use stepwell::{Error, Outputs, Port, Result, TensorView, Value, files};
+use stepwell::{Error, Outputs, Port, Result, TensorView, Value, ensure, files};
 
 use crate::batches::Batches;
 use crate::inputs::InputOptions;
@@ -42,6 +42,11 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     let (mut session, carried) = arguments.model.open()?;
     let model = session.model().clone();
+    // It is better to learn this before the steps than after them.
+    if let Some(path) = &arguments.save_state {
+        let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+        ensure!(has_folder, Io, "{}: its folder does not exist", path.display());
+    }
     if let Some(path) = &arguments.load_state {
         session.restore_state(path)?;
     }
