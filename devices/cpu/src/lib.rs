@@ -12,6 +12,7 @@ mod product;
 mod quantized;
 mod runtime;
 mod simd;
+mod weights;
 mod workers;
 
 pub use runtime::CpuRuntime;
@@ -29,6 +30,7 @@ pub fn backend(isa: InstructionSet) -> Backend {
     kernels::register(&mut backend, isa);
     quantized::register(&mut backend, isa);
     backend.add_kernel(|op: &Custom, _| Ok(op.kernel()));
+    backend.set_stow(move |graph| weights::stow(isa, graph));
     backend.add_rewrite(rewrite::fuse_chains);
     backend.add_rewrite(|graph| rewrite::fuse_tails(graph, kernels::takes_tail));
     backend.add_rewrite(rewrite::fuse_quantized_chains);

@@ -21,6 +21,9 @@ pub(crate) struct LengthOptions {
     /// Measure this many steps instead
     #[arg(long, value_name = "N", conflicts_with = "seconds")]
     steps: Option<NonZeroUsize>,
+    /// Wait this long before each measured step, as a program that handles a live stream does
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pause: Option<Duration>,
 }
 
 pub(crate) struct Stepper<'a> {
@@ -60,8 +63,9 @@ impl<'a> Stepper<'a> {
             None => count >= LEAST_STEPS && total >= length.seconds,
         };
         while !is_done(times.len(), total) {
+            let pause = length.pause.inspect(|&pause| std::thread::sleep(pause));
             times.push(self.step()?);
-            total += times[times.len() - 1];
+            total += times[times.len() - 1] + pause.unwrap_or_default();
         }
         Ok(times)
     }

@@ -17,6 +17,7 @@ mod products;
 mod runtimes;
 mod state;
 mod steps;
+mod stowing;
 mod traps;
 mod watchers;
 mod weights;

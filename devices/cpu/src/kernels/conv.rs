@@ -17,7 +17,8 @@ use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
 use crate::matrix::Matrix;
 use crate::nest::channels_last;
-use crate::product::{Axis, Packed, Packing, Product, Rows, Start, Stowed, Weights};
+use crate::product::{Packed, Product, Start, Stowed, Weights};
+use crate::weights::{filter_matrices, filter_packing, is_depthwise};
 
 struct ConvHead {
     isa: InstructionSet,
@@ -40,14 +41,14 @@ pub(super) fn head(
     request: &KernelRequest<'_>,
 ) -> Result<Box<dyn Head>> {
     let constant = request.constants[1]
-        .and_then(|tensor| Some((tensor, as_matrices(isa, op, tensor.shape())?)));
+        .and_then(|tensor| Some((tensor, filter_matrices(isa, op, tensor.shape())?)));
     let is_stowed = constant.is_some_and(|(tensor, _)| Stowed::of(tensor).is_some());
     let filters = match constant {
         Some((tensor, (packing, rows))) => {
             Filters::Packed(Packed::shared(isa, request, (tensor, packing), rows)?)
         }
         None => Filters::Plain(Weights::new(request, 1, |shape| {
-            (shape.len() > 2).then(|| packing(isa, op, shape))
+            (shape.len() > 2).then(|| filter_packing(isa, op, shape))
         })?),
     };
     Ok(Box::new(ConvHead {
@@ -59,34 +60,6 @@ pub(super) fn head(
     }))
 }
 
-/// Where `weights` of this shape have the matrices that a product takes, and how its rows lie.
-pub(super) fn as_matrices(
-    isa: InstructionSet,
-    op: &Conv,
-    weights: &[usize],
-) -> Option<(Packing, Rows)> {
-    let is_product = weights.len() > 2 && !is_depthwise(op, weights);
-    (is_product && weights[0].is_multiple_of(op.groups)).then(|| {
-        let rows = if elements(&weights[2..]) == 1 { Rows::Contiguous } else { Rows::Gathered };
-        (packing(isa, op, weights), rows)
-    })
-}
-
-fn is_depthwise(op: &Conv, weights: &[usize]) -> bool {
-    op.groups > 1 && weights[..2] == [op.groups, 1]
-}
-
-/// Depth is the tap and then the input channel. A column is an output channel.
-fn packing(isa: InstructionSet, op: &Conv, weights: &[usize]) -> Packing {
-    let (channels, taps) = (weights[1], elements(&weights[2..]));
-    let groups = if is_depthwise(op, weights) { 1 } else { op.groups };
-    let (depth, columns) = (
-        Axis::nested((taps, 1), (channels, taps)),
-        Axis::strided(weights[0] / groups, channels * taps),
-    );
-    Packing::new(isa, depth, columns).repeated(groups)
-}
-
 impl Head for ConvHead {
     fn kept_input(&self) -> Option<usize> {
         self.is_stowed.then_some(1)
@@ -96,7 +69,7 @@ impl Head for ConvHead {
         let (input, filter) = (resize.input(0), resize.input(1).shape);
         let windows = self.op.resolve(input.shape, filter)?;
         let (isa, has_bias, packing) =
-            (self.isa, self.has_bias, packing(self.isa, &self.op, filter));
+            (self.isa, self.has_bias, filter_packing(self.isa, &self.op, filter));
         match &self.filters {
             Filters::Packed(filters) if self.op.groups == 1 => {
                 let filter = winograd::Filter { isa, direct: filters, has_bias };
@@ -131,7 +104,7 @@ impl ConvHead {
     ) -> Result<Plan> {
         let (isa, has_bias, filter) = (self.isa, self.has_bias, resize.input(1).shape);
         let (packing, image) =
-            (packing(isa, &self.op, filter), Image::new(resize, strides, windows)?);
+            (filter_packing(isa, &self.op, filter), Image::new(resize, strides, windows)?);
         let (groups, channels, width) = (self.op.groups, filter[1], packing.columns.length);
         let (starts, runs) = (image.starts(shape[0], windows), image.runs(windows, channels));
         let (rows, order, padded) =

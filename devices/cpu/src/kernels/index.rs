@@ -1,13 +1,17 @@
 //! Kernels that pick elements by index.
 
+use std::sync::Arc;
+
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::task::Io;
-use stepwell_components::{DType, Dims, Result, dense_strides, elements, error};
+use stepwell_components::{DType, Dims, Result, Tensor, dense_strides, elements, error};
 use stepwell_graph::ops::{Gather, GatherElements, GatherNd, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
 use super::view::show;
 use crate::nest::{Nest, in_order};
+use crate::product::Stowed;
+use crate::weights::has_packed_rows;
 
 pub(super) fn register(backend: &mut Backend) {
     backend
@@ -84,6 +88,11 @@ fn take_slices(
 }
 
 fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<KernelMod> {
+    if let Some(kernel) =
+        request.constants[0].filter(|_| axis == 0).and_then(|table| look_up_kernel(table))
+    {
+        return Ok(kernel);
+    }
     let single = request.constants[1].filter(|indices| elements(indices.shape()) == 1);
     let single = single.map(|indices| indices.integers()).transpose()?.map(|indices| indices[0]);
     Ok(KernelMod::from_fn(move |resize| {
@@ -108,6 +117,26 @@ fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<
             Ok(())
         })
     }))
+}
+
+/// The kernel that gathers rows of `table`, if they are the columns of its packed form. So an
+/// embedding that is tied to the last layer is kept once.
+fn look_up_kernel(table: &Tensor) -> Option<KernelMod> {
+    let stowed =
+        Stowed::of(table).filter(|stowed| has_packed_rows(table.shape(), &stowed.packing))?;
+    let (packed, [_, width, count]) = (Arc::clone(&stowed.packed), stowed.packed.sizes());
+    let kernel = KernelMod::from_fn(move |resize| {
+        let (packed, dtype) = (Arc::clone(&packed), resize.input(1).dtype);
+        resize.launch(move |io| {
+            let indices = Indices::of(io, dtype);
+            for (at, row) in io.output::<f32>().chunks_exact_mut(width).enumerate() {
+                let column = indices.position(at, count)?;
+                packed.unpack((0, column..column + 1), (row, 1));
+            }
+            Ok(())
+        })
+    });
+    Some(kernel.keeping(Some(0)))
 }
 
 fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {

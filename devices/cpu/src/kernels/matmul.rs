@@ -6,7 +6,7 @@ use std::sync::Arc;
 use stepwell_components::device::SerialStream;
 use stepwell_components::kernel::Resize;
 use stepwell_components::op::TensorInfo;
-use stepwell_components::{DType, Dims, Layout, Result, elements};
+use stepwell_components::{Dims, Layout, Result, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::rules::broadcast_strides;
 
@@ -16,6 +16,7 @@ use crate::matrix::{Matrix, share};
 use crate::nest::{Nest, in_order};
 use crate::product::{Axis, Packed, Packing, Rows, Run, Start, Stowed, VaryingProduct, unpacked};
 use crate::simd::{Simd, dispatch};
+use crate::weights::matrix_packing;
 
 struct MatMulHead {
     isa: InstructionSet,
@@ -25,17 +26,11 @@ struct MatMulHead {
 }
 
 pub(super) fn head(isa: InstructionSet, request: &KernelRequest<'_>) -> Result<Box<dyn Head>> {
-    let constant =
-        request.constants[1].and_then(|tensor| Some((&**tensor, packing(isa, tensor.shape())?)));
+    let constant = request.constants[1]
+        .and_then(|tensor| Some((&**tensor, matrix_packing(isa, tensor.shape())?)));
     let is_stowed = constant.is_some_and(|(tensor, _)| Stowed::of(tensor).is_some());
     let weights = constant.map(|constant| Packed::shared(isa, request, constant, Rows::Contiguous));
     Ok(Box::new(MatMulHead { isa, weights: weights.transpose()?, is_stowed }))
-}
-
-/// Where a dense right operand of `shape` has its matrix, if it is only one.
-pub(super) fn packing(isa: InstructionSet, shape: &[usize]) -> Option<Packing> {
-    let right = Stack::new(&TensorInfo::dense(DType::F32, shape), 1)?;
-    (elements(&right.batch) == 1).then(|| right.packing(isa))
 }
 
 /// An operand as a stack of matrices.

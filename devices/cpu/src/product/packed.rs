@@ -31,8 +31,8 @@ pub(crate) enum Rows {
     Contiguous,
     /// Each is several runs, which cover the depth.
     Gathered,
-    /// Their runs leave some of the depth out.
-    Partial,
+    /// Their runs are short, or leave some of the depth out.
+    Scattered,
 }
 
 /// What is stored of each weight. Models that were trained in a narrow type are often exported
@@ -117,7 +117,7 @@ impl Packed {
             precision == Precision::Bf16 && rows == Rows::Contiguous && depth.is_multiple_of(2);
         let crossed = |precision| {
             Format::if_faster(isa, (depth, columns), precision, rows == Rows::Gathered)
-                .filter(|_| rows != Rows::Partial)
+                .filter(|_| rows != Rows::Scattered)
         };
         let wider = (precision == Precision::F16).then_some(Precision::Full);
         let forms = [precision].into_iter().chain(wider).filter_map(crossed).map(Form::Crossed);
@@ -184,7 +184,7 @@ impl Packed {
         let copy =
             |matrix, columns, block: &mut [f32]| self.unpack((matrix, columns), (block, BLOCK));
         self.derived("partial", || {
-            Self::new(self.isa, self.sizes, (Rows::Partial, Precision::Full), copy)
+            Self::new(self.isa, self.sizes, (Rows::Scattered, Precision::Full), copy)
         })
     }
 

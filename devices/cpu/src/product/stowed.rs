@@ -18,7 +18,6 @@ pub(crate) struct Stowed {
 
 impl Stowed {
     /// A tensor of `shape`, in which `packing` would find the matrices of `packed`.
-    #[expect(dead_code, reason = "the pass that stows weights follows")]
     pub(crate) fn tensor(packed: Arc<Packed>, packing: Packing, shape: &[usize]) -> Result<Tensor> {
         let storage = Self { packed, packing, unpacked: OnceLock::new() };
         Tensor::from_storage(DType::F32, shape, Arc::new(storage))

@@ -7,6 +7,7 @@
 #![expect(unsafe_code, reason = "workers borrow a job from the caller's stack")]
 
 mod mailbox;
+mod rest;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -19,6 +20,7 @@ use crossbeam_utils::sync::{Parker, Unparker};
 use stepwell_components::device::Stream;
 
 use self::mailbox::Mailbox;
+use self::rest::Rest;
 use crate::matrix::share;
 
 mod sync {
@@ -148,8 +150,9 @@ fn new_pool() -> &'static [Worker] {
 /// A stream that shares its blocks with whichever workers are free.
 pub(crate) struct PooledStream {
     threads: usize,
-    /// How many of the pool's workers it may ask.
-    workers: usize,
+    /// One for each of the pool's workers that it may ask.
+    rests: Box<[Rest]>,
+    opened: Instant,
 }
 
 impl PooledStream {
@@ -157,7 +160,12 @@ impl PooledStream {
         // Now, so that no step has to allocate it.
         pool();
         let threads = threads.min(MOST_WORKERS + 1);
-        Self { threads, workers: (threads.max(cores()) - 1).min(MOST_WORKERS) }
+        let workers = (threads.max(cores()) - 1).min(MOST_WORKERS);
+        Self {
+            threads,
+            rests: (0..workers).map(|_| Rest::default()).collect(),
+            opened: Instant::now(),
+        }
     }
 }
 
@@ -166,14 +174,22 @@ struct Offers<'a> {
     job: &'a Job<'a>,
     workers: &'static [Worker],
     taken: u128,
+    stream: &'a PooledStream,
+    /// When the offers were made, by the stream's clock.
+    made: Duration,
 }
 
 impl Drop for Offers<'_> {
     fn drop(&mut self) {
+        let (clock, rests) = (self.stream.opened, &self.stream.rests);
+        let mut last = clock.elapsed();
         for (index, worker) in self.workers.iter().enumerate() {
             if self.taken >> index & 1 == 1 {
                 // SAFETY: the bit was set when this worker's `offer` of this job returned true.
                 unsafe { worker.mailbox.close(std::ptr::from_ref(self.job).cast()) };
+                let now = clock.elapsed();
+                rests[index].note(last.saturating_sub(self.made), now.saturating_sub(last), now);
+                last = now;
             }
         }
     }
@@ -196,11 +212,14 @@ unsafe impl Stream for PooledStream {
             next_worker,
             panic: Mutex::new(None),
         };
-        let workers = &pool()[..self.workers];
-        let mut offers = Offers { job: &job, workers, taken: 0 };
+        let (workers, made) = (&pool()[..self.rests.len()], self.opened.elapsed());
+        let mut offers = Offers { job: &job, workers, taken: 0, stream: self, made };
         for (index, worker) in workers.iter().enumerate() {
             if offers.taken.count_ones() as usize + 1 >= self.threads.min(blocks) {
                 break;
+            }
+            if !self.rests[index].is_over(made) {
+                continue;
             }
             // SAFETY: `offers` borrows the job, and closes the mailbox when it is dropped.
             if unsafe { worker.mailbox.offer(std::ptr::from_ref(&job).cast()) } {

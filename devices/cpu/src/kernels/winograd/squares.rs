@@ -21,7 +21,8 @@ use crate::matrix::{Matrix, share};
 use crate::nest::Nest;
 use crate::product::{PackedProduct, Rows, Run, Start};
 use crate::simd::{
-    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, read, splat, store,
+    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, prefetch, read, splat,
+    store,
 };
 
 /// The inputs and the outputs along one side of a tile.
@@ -148,6 +149,12 @@ impl Squares {
         let sums = Matrix::new(after, band.len(), self.strides[1]);
         stream.for_each_block(self.inner, scratch, |part, scratch| {
             for point in share(POINTS, self.inner, part) {
+                for tile in before.chunks_exact(self.strides[0]) {
+                    let next = tile.as_ptr().wrapping_add((point + 1) * self.channels);
+                    (0..self.channels)
+                        .step_by(MAX_LANES)
+                        .for_each(|at| prefetch(next.wrapping_add(at)));
+                }
                 let columns = point * self.filters..(point + 1) * self.filters;
                 // SAFETY: each point is in one part, and has columns of its own.
                 let result = unsafe { sums.shared_part(0..band.len(), columns) };
@@ -250,6 +257,7 @@ impl Squares {
                 let mut values = [splat(simd, 0.0); N];
                 for (line, value) in values.iter_mut().enumerate() {
                     let offset = (line * N + column) * filters + at;
+                    prefetch(tile.wrapping_add(self.strides[1] + offset));
                     // SAFETY: the tile has `filters` floats for each point.
                     *value = unsafe { load(simd, tile.add(offset), count) };
                 }
