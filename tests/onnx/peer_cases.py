@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 import zoo
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 MODES = [
     ("--threads=1", "--no-optimize"),
@@ -24,8 +25,9 @@ class Fed:
 
 
 class Case:
-    def __init__(self, opset=21, atol=2e-5):
-        self.opset, self.atol = opset, atol
+    def __init__(self, opset=21, atol=2e-5, rtol=1e-4, peer="onnxruntime"):
+        """The peer may also be "reference", for ONNX's own implementation in NumPy."""
+        self.opset, self.atol, self.rtol, self.peer = opset, atol, rtol, peer
         self.nodes, self.weights, self.feed, self.last = [], [], {}, []
 
     def name(self, value):
@@ -55,13 +57,18 @@ class Case:
         graph = helper.make_graph(self.nodes, "case", ports, results, self.weights)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        expected = self.session(model).run(None, self.feed)
+        zoo.write(folder, model, [(list(self.feed.values()), expected)], self.rtol, self.atol)
+
+    def session(self, model):
+        if self.peer == "reference":
+            return ReferenceEvaluator(model)
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Without it, ONNX Runtime's 8-bit products saturate on processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        expected = ort.InferenceSession(model.SerializeToString(), options).run(None, self.feed)
-        zoo.write(folder, model, [(list(self.feed.values()), expected)], 1e-4, self.atol)
+        return ort.InferenceSession(model.SerializeToString(), options)
 
 
 def pick(rng, *choices):

@@ -28,7 +28,7 @@ def message(port, value):
         return value
     if port.type.HasField("optional_type"):
         return numpy_helper.from_optional(value)
-    if port.type.HasField("sequence_type"):
+    if isinstance(value, list):
         return numpy_helper.from_list(value)
     return numpy_helper.from_array(np.asarray(value))
 
@@ -48,11 +48,19 @@ def write(folder, model, cases, rtol, atol):
 
 
 def check(folder, *options):
-    """Returns the number of cases that pass, and the message of each model that has a failure."""
+    return summary(report(folder, *options))
+
+
+def report(folder, *options):
     result = subprocess.run([STEPWELL, "check", folder, *options], capture_output=True, text=True)
     assert result.returncode in (0, 1), result.stderr
-    failures = re.findall(r"^FAIL  (\S+?)(?: \(case \d+\))?: (.*)", result.stdout, re.MULTILINE)
-    passed = int(re.search(r"^(\d+) passed", result.stdout, re.MULTILINE)[1])
+    return result.stdout
+
+
+def summary(report):
+    """Returns the number of cases that pass, and the message of each model that has a failure."""
+    failures = re.findall(r"^FAIL  (\S+?)(?: \(case \d+\))?: (.*)", report, re.MULTILINE)
+    passed = int(re.search(r"^(\d+) passed", report, re.MULTILINE)[1])
     return passed, {Path(path).name: message for path, message in failures}
 
 

@@ -75,7 +75,8 @@ impl Bundle {
             (None, true) => Ok(Self { presence: Some(builder.scalar(true)), ..self }),
             (Some(presence), false) => builder.compose(|graph| {
                 let checked = |part| {
-                    graph.value(part).require(graph.value(presence), "an optional is empty").id()
+                    let (part, presence) = (graph.value(part), graph.value(presence));
+                    part.reshape(part.shape().require(presence, "an optional is empty")).id()
                 };
                 Ok(Self {
                     data: checked(self.data),

@@ -184,7 +184,7 @@ impl<'c> Expr<'c> {
 
     /// This vector, lined up with `axis` of `tensor` for broadcasting.
     pub fn along(self, axis: i64, tensor: Self) -> Self {
-        self.reshape((self.shape(), tensor.dims_after(axis) * 0 + 1))
+        self.reshape((self.shape(), tensor.dims_after(axis).min(1).max(1)))
     }
 
     /// The coordinate of each element on `axis`, ready to broadcast against this value.

@@ -6,7 +6,7 @@ use stepwell_components::{DType, Result, bail};
 use super::rules::{arity, exact_type, give, one};
 
 /// `(data, condition)` copies the data, and fails the step with this message unless every element
-/// of the condition holds.
+/// of the condition holds. Like any kernel, it does not run if its result is empty.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Require(pub &'static str);
 

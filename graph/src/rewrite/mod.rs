@@ -13,6 +13,7 @@ mod norms;
 mod quantized;
 mod ranks;
 mod simplify;
+mod softmax;
 mod weights;
 
 pub use chains::{fuse_chains, fuse_tails};
@@ -32,9 +33,13 @@ pub fn optimize(graph: &mut Graph, host: Target<'_>) -> Result {
     quantized::rewrite(graph, host)?;
     let ranks = ranks::infer(graph);
     graph.rewrite(|editor, node| attention::fuse(editor, node, &ranks))?;
-    graph.rewrite(|editor, node| match norms::fuse(editor, node)? {
-        None => activations::fuse(editor, node, &ranks),
-        fused => Ok(fused),
+    graph.rewrite(|editor, node| {
+        for fuse in [norms::fuse, softmax::fuse] {
+            if let Some(fused) = fuse(editor, node)? {
+                return Ok(Some(fused));
+            }
+        }
+        activations::fuse(editor, node, &ranks)
     })?;
     graph.rewrite(conv::absorb_affine)?;
     simplify(graph, host)

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use stepwell::onnx::OnnxReader;
 use stepwell::onnx::proto::{Attribute, Declaration, Entry, Graph, Model, Node, Tensor as Weight};
-use stepwell::{DType, Dim, Engine, ErrorKind, Tensor};
-use stepwell_tests::{floats, run};
+use stepwell::onnx::proto::{Container, Opset, Type};
+use stepwell::{DType, Dim, Engine, ErrorKind, Form, Tensor, Value};
+use stepwell_tests::{assert_close, floats, launched, noise, run};
 
 fn matrix(name: &str) -> Declaration {
     Declaration::new(name, DType::F32, &["n".into(), "n".into()])
@@ -27,7 +28,7 @@ fn ints(name: &str, values: &[i64]) -> Attribute {
 #[test]
 fn an_operator_means_what_its_opset_says_and_names_are_not_trusted() {
     let softmax = |opset| {
-        let axis = Attribute { name: "axis".into(), kind: 2, int: 0, ..Attribute::default() };
+        let axis = int("axis", 0);
         let node = Node { attributes: vec![axis], ..Node::new("Softmax", &["x"], &["y"]) };
         run(
             &mut load(graph(vec![node]), opset).unwrap().session().unwrap(),
@@ -101,7 +102,7 @@ fn reverse_scan() -> Graph {
             graph: Some(body.into()),
             ..Attribute::default()
         },
-        Attribute { name: "num_scan_inputs".into(), kind: 2, int: 1, ..Attribute::default() },
+        int("num_scan_inputs", 1),
         ints("scan_input_axes", &[-1]),
         ints("scan_input_directions", &[1]),
         ints("scan_output_axes", &[0, -1]),
@@ -181,6 +182,83 @@ fn external_data_loads_from_a_linked_cache_but_never_from_outside() {
                 .contains("outside the model's folder")
         );
     }
+}
+
+fn int(name: &str, int: i64) -> Attribute {
+    Attribute { name: name.into(), kind: 2, int, ..Attribute::default() }
+}
+
+/// A value whose type the reader works out, or is told later.
+fn untyped(name: &str) -> Declaration {
+    Declaration { name: name.into(), kind: None }
+}
+
+#[test]
+fn sequences_and_optionals_pass_through_the_rust_interface() {
+    let inside = |element| Some(Box::new(Container { element }));
+    let list = Type { sequence: inside(matrix("").kind), ..Type::default() };
+    let maybe = Type { optional: inside(matrix("").kind), ..Type::default() };
+    let graph = Graph {
+        inputs: [("list", list), ("maybe", maybe)]
+            .map(|(name, kind)| Declaration { kind: Some(kind), ..untyped(name) })
+            .into(),
+        outputs: ["shorter", "maybe"].map(untyped).into(),
+        ..graph(vec![Node::new("SequenceErase", &["list"], &["shorter"])])
+    };
+    let model = load(graph, 18).unwrap();
+    let forms: Vec<Form> =
+        model.inputs().iter().chain(model.outputs()).map(|port| port.form).collect();
+    assert_eq!(forms, [Form::Sequence, Form::OptionalTensor].repeat(2));
+
+    let (mut session, items) =
+        (model.session().unwrap(), [&[2, 3][..], &[], &[0]].map(|shape| noise(shape, 0)));
+    let (list, shorter, one) =
+        (items.to_vec().into(), Value::from(items[..2].to_vec()), Value::from(noise(&[1, 2], 1)));
+    assert_eq!(session.run_values([("list", &list)]).unwrap(), [shorter.clone(), Value::Absent]);
+    assert_eq!(
+        session.run_values([("list", &list), ("maybe", &one)]).unwrap(),
+        [shorter, one.clone()]
+    );
+    assert_eq!(
+        session.run_values([("list", &one)]).unwrap_err().to_string(),
+        "input 'list': expected a sequence"
+    );
+}
+
+#[test]
+fn the_caches_of_grouped_attention_grow_in_place() {
+    let node = Node {
+        domain: "com.microsoft".into(),
+        attributes: vec![int("num_heads", 2), int("kv_num_heads", 1)],
+        ..Node::new(
+            "GroupQueryAttention",
+            &["x", "", "", "k", "v", "last", "total"],
+            &["y", "keys", "values"],
+        )
+    };
+    let cache =
+        |name| Declaration::new(name, DType::F32, &[1.into(), 1.into(), "past".into(), 4.into()]);
+    let count = |name| Declaration::new(name, DType::I32, &[1.into()]);
+    let x = Declaration::new("x", DType::F32, &[1.into(), 1.into(), 16.into()]);
+    let inputs = vec![x, count("last"), count("total"), cache("k"), cache("v")];
+    let outputs = ["y", "keys", "values"].map(untyped).into();
+    let mut file = Model::new(Graph { inputs, outputs, ..graph(vec![node]) }, 21);
+    file.opsets.push(Opset { domain: "com.microsoft".into(), version: 1 });
+    let model = Engine::new().load_bytes(&file.to_bytes()).unwrap();
+
+    let (mut carried, mut copying) = (model.session().unwrap(), model.session().unwrap());
+    carried.carry("keys", "k").and_then(|()| carried.carry("values", "v")).unwrap();
+    let mut past = vec![noise(&[1, 1, 0, 4], 0); 2];
+    for step in 0..20 {
+        let (x, [last, total]) =
+            (noise(&[1, 1, 16], step), [0, 1].map(|more| Tensor::vector(&[step as i32 + more])));
+        let mut expected = run(&mut copying, &[&x, &last, &total, &past[0], &past[1]]);
+        assert_close(&run(&mut carried, &[&x, &last, &total])[0], &expected[0]);
+        past = expected.split_off(1);
+    }
+    let mut kernels = launched(&mut carried);
+    kernels.retain(|name| ["Append", "Attention", "Concat"].contains(&&name[..]));
+    assert_eq!(kernels, ["Append", "Append", "Attention"]);
 }
 
 /// A row for each domain, and in the default one for each initial.

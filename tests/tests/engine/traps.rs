@@ -99,6 +99,11 @@ fn empty_sums_are_zero_on_dirty_memory() {
     run(&mut session, &[&noise(&[16, 3], 0), &noise(&[3, 16], 1)]);
     let outputs = run(&mut session, &[&noise(&[16, 0], 0), &noise(&[0, 16], 1)]);
     assert_eq!(outputs, [floats(&[16, 16], &[0.0; 256]), floats(&[1, 1], &[0.0])]);
+    let nothing = floats(&[0], &[]);
+    assert_eq!(
+        run(&mut session, &[&nothing, &nothing]),
+        [Tensor::scalar(0f32), floats(&[1], &[0.0])]
+    );
 }
 
 #[test]

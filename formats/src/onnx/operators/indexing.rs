@@ -1,12 +1,12 @@
 //! Operators that read or write elements by index.
 
-use stepwell_components::{DType, Result, Tensor, ensure, error};
+use stepwell_components::{DType, Result, Tensor, bail, ensure, error};
 use stepwell_graph::compose::Expr;
 use stepwell_graph::ops::{
     ArgExtreme, Binary, Gather, GatherElements, GatherNd, Reshape, ScatterElements, ScatterNd,
 };
 
-use super::{Composed, Node, Table};
+use super::{Composed, Table};
 use crate::onnx::node::required;
 
 /// `TfIdfVectorizer` becomes nodes for each length and skip, so their product is at most this.
@@ -14,10 +14,7 @@ const MOST_GRAM_FORMS: i64 = 1024;
 
 pub(super) fn register(table: &mut Table<'_>) {
     for name in ["Scatter", "ScatterElements"] {
-        table.one(name, |node| {
-            let (axis, combine) = (node.int_or("axis", 0)?, combination(node)?);
-            node.forward(ScatterElements { axis, combine })
-        });
+        table.compose(name, |node| scatter(node, Some(node.int_or("axis", 0)?)));
     }
     table
         .one("Gather", |node| node.forward(Gather(node.int_or("axis", 0)?)))
@@ -27,10 +24,7 @@ pub(super) fn register(table: &mut Table<'_>) {
             let batch_axes = batch_axes.map_err(|_| error!(Format, "batch_dims is negative"))?;
             node.forward(GatherNd { batch_axes })
         })
-        .one("ScatterND", |node| {
-            let combine = combination(node)?;
-            node.forward(ScatterNd { combine })
-        })
+        .compose("ScatterND", |node| scatter(node, None))
         .compose("TensorScatter", write_cache)
         .compose("OneHot", one_hot)
         .compose("Hardmax", hardmax)
@@ -38,20 +32,52 @@ pub(super) fn register(table: &mut Table<'_>) {
         .compose("TfIdfVectorizer", count_grams);
 }
 
-fn combination(node: Node<'_, '_, '_>) -> Result<Option<Binary>> {
-    use Binary::{Add, Max, Min, Mul};
-    let ways = [
-        ("none", None),
-        ("add", Some(Add)),
-        ("mul", Some(Mul)),
-        ("max", Some(Max)),
-        ("min", Some(Min)),
-    ];
-    Ok(match (node.choice("reduction", &ways)?, node.dtype(node.input(0)?)) {
-        (Some(Add), DType::Bool) => Some(Max),
-        (Some(Mul), DType::Bool) => Some(Min),
-        (combine, _) => combine,
-    })
+/// Scatters elements along `axis`, or without one, slices.
+fn scatter<'c>(node: Composed<'c>, axis: Option<i64>) -> Result<Expr<'c>> {
+    let ([data, indices, updates], graph) = (node.inputs()?, node.graph);
+    let write = |combine, data, updates| match axis {
+        Some(axis) => graph.apply(ScatterElements { axis, combine }, &[data, indices, updates]),
+        None => graph.apply(ScatterNd { combine }, &[data, indices, updates]),
+    };
+    let combine = match (node.text("reduction")?.unwrap_or("none"), data.dtype()) {
+        ("none", _) => None,
+        ("max", _) | ("add", DType::Bool) => Some(Binary::Max),
+        ("min", _) | ("mul", DType::Bool) => Some(Binary::Min),
+        ("add", _) => Some(Binary::Add),
+        ("mul", _) => Some(Binary::Mul),
+        ("mean", _) => {
+            let read = |data| match axis {
+                Some(axis) => graph.apply(GatherElements(axis), &[data, indices]),
+                None => graph.apply(GatherNd { batch_axes: 0 }, &[data, indices]),
+            };
+            return Ok(means([data, updates], |[a, b]| write(Some(Binary::Add), a, b), read));
+        }
+        (other, _) => bail!(Format, "'{other}' is not a reduction"),
+    };
+    Ok(write(combine, data, updates))
+}
+
+/// The mean of each element and its updates, rounded down for integers. Each term is divided before
+/// `add` scatters it, so that no sum overflows.
+fn means<'c>(
+    terms: [Expr<'c>; 2],
+    add: impl Fn([Expr<'c>; 2]) -> Expr<'c>,
+    read: impl Fn(Expr<'c>) -> Expr<'c>,
+) -> Expr<'c> {
+    let dtype = terms[0].dtype();
+    let wide = match dtype {
+        DType::U64 => dtype,
+        _ if dtype.is_float() => DType::F64,
+        _ => DType::I64,
+    };
+    let [data, updates] = terms.map(|term| term.cast(wide));
+    let counts = add([data, updates].map(|term| term.number(1).expand(term.shape())));
+    let total = |op| add([data.binary(op, counts), updates.binary(op, read(counts))]);
+    if dtype.is_float() {
+        return total(Binary::Div).cast(dtype);
+    }
+    let rest = total(Binary::Fmod);
+    (total(Binary::Div) + (rest - rest % counts) / counts).cast(dtype)
 }
 
 fn write_cache(node: Composed<'_>) -> Result<Expr<'_>> {

@@ -19,6 +19,9 @@ pub(crate) struct Arguments {
     /// Folders that hold model.onnx or model.mindir and test_data_set_N, or folders of such folders
     #[arg(required = true, value_name = "DIR")]
     folders: Vec<PathBuf>,
+    /// Fill the arena with NaN before each case, so that a kernel that reads stale memory shows
+    #[arg(long)]
+    poison: bool,
     #[command(flatten)]
     engine: EngineOptions,
 }
@@ -143,7 +146,7 @@ pub(crate) fn check(arguments: &Arguments, out: &mut impl Write) -> Result {
     let (bar, mut passed, mut failed) = (progress::bar(folders.len() as u64, "models"), 0, 0);
     bar.tick();
     for folder in &folders {
-        let results = check_model(folder, &arguments.engine)
+        let results = check_model(folder, arguments)
             .unwrap_or_else(|error| vec![(folder.display().to_string(), Err(error))]);
         for (label, result) in results {
             *if result.is_ok() { &mut passed } else { &mut failed } += 1;
@@ -161,14 +164,16 @@ pub(crate) fn check(arguments: &Arguments, out: &mut impl Write) -> Result {
 }
 
 /// The label and result of each case. All run on one session, as a program's calls would.
-fn check_model(folder: &Path, options: &EngineOptions) -> Result<Vec<(String, Result<f64>)>> {
+fn check_model(folder: &Path, arguments: &Arguments) -> Result<Vec<(String, Result<f64>)>> {
     let (tolerances, cases) = (Tolerances::read(folder)?, numbered(folder, "test_data_set")?);
     ensure!(!cases.is_empty(), Invalid, "it has no test_data_set_N folder");
-    let mut session = options.open(&model_file(folder).unwrap_or_default())?;
+    let mut session = arguments.engine.open(&model_file(folder).unwrap_or_default())?;
     let check = |(number, case): (usize, PathBuf)| {
         let label =
             tolerances.cases.get(number).map_or_else(|| format!("case {number}"), String::clone);
-        (format!("{} ({label})", folder.display()), check_case(&mut session, &case, &tolerances))
+        let prepared = if arguments.poison { poison(&mut session) } else { Ok(()) };
+        let result = prepared.and_then(|()| check_case(&mut session, &case, &tolerances));
+        (format!("{} ({label})", folder.display()), result)
     };
     let (mut results, state): (Vec<_>, _) =
         (cases.into_iter().map(check).collect(), folder.join(STATE_FILE));
@@ -179,6 +184,12 @@ fn check_model(folder: &Path, options: &EngineOptions) -> Result<Vec<(String, Re
         ));
     }
     Ok(results)
+}
+
+/// Reserving fills the arena with ones, which are NaN. The first case gets a mebibyte of them.
+fn poison(session: &mut Session) -> Result {
+    let bytes = session.memory().arena.max(1 << 20);
+    session.reserve(bytes)
 }
 
 /// Compares the weights that the cases have left with those in a file.
