@@ -68,7 +68,9 @@ def c_timer(driver: ctypes.CDLL, runtime: str, model: Path, feed: timing.Feed) -
     def measure(_seconds: float) -> float:
         inputs, times = (Tensor * len(feed))(*map(describe, feed)), np.zeros(C_CALLS, np.int64)
         names = (TEXT * len(outputs))(*outputs)
-        trial = Trial(bytes(model), inputs, len(feed), names, len(names), times.ctypes.data, C_CALLS)
+        trial = Trial(
+            bytes(model), inputs, len(feed), names, len(names), times.ctypes.data, C_CALLS
+        )
         driver[f"time_{runtime}"](ctypes.byref(trial))
         return float(np.median(times))
 

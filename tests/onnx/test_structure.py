@@ -1,5 +1,6 @@
 """How a model may be put together: functions, node order, sparse weights, sequences, optionals."""
 
+import json
 import subprocess
 
 import numpy as np
@@ -174,3 +175,18 @@ def test_external_data_may_lie_past_four_gigabytes(tmp_path):
         file.seek(offset)  # The hole takes no room.
         file.write(X.tobytes())
     assert zoo.check(tmp_path) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("least", "message"), [(0.4, None), (0.5, "the cosine is 0.4286, under 0.5")]
+)
+def test_a_loose_tolerance_may_ask_for_a_cosine(tmp_path, least, message):
+    zoo.write(
+        tmp_path / "case",
+        model("g (float[3] x) => (float[3] y) { y = Abs (x) }"),
+        [([X], [X])],
+        0,
+        0,
+    )
+    (tmp_path / "case/data.json").write_text(json.dumps({"atol": 9, "cosine": least}))
+    assert zoo.check(tmp_path)[1].get("case") == (message and f"output 'y': {message}")

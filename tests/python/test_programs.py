@@ -39,7 +39,10 @@ print(json.dumps([(result.output.label, result.score) for result in results]))""
 
 
 def test_rapidocr_reads_the_same_text(tmp_path):
-    lines, image = ["Stepwell runs models", "Invoice 2048-77"], Image.new("RGB", (640, 200), "white")
+    lines, image = (
+        ["Stepwell runs models", "Invoice 2048-77"],
+        Image.new("RGB", (640, 200), "white"),
+    )
     ImageDraw.Draw(image).text((30, 30), "\n\n".join(lines), "black", ImageFont.load_default(40))
     image.save(tmp_path / "page.png")
     script = """import json, rapidocr

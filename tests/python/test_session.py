@@ -122,7 +122,9 @@ def test_state_is_carried_saved_and_restored(tmp_path):
 def test_the_step_loops_take_batches_or_answers():
     seen, session = [], stepwell.load(DOUBLE).session()
     batches = ({"x": [[number]]} for number in range(9))
-    assert session.run_steps(batches, lambda outputs: seen.append(outputs["y"].item()), count=3) == 3
+    assert (
+        session.run_steps(batches, lambda outputs: seen.append(outputs["y"].item()), count=3) == 3
+    )
     assert (seen, next(batches)) == ([0, 2, 4], {"x": [[3]]})
 
     def respond(outputs):

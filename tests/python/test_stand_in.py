@@ -40,7 +40,9 @@ def test_a_model_is_described_as_onnxruntime_does():
 
     def describe(runtime):
         session = runtime.InferenceSession(model)
-        ports = session.get_inputs() + session.get_outputs() + session.get_overridable_initializers()
+        ports = (
+            session.get_inputs() + session.get_outputs() + session.get_overridable_initializers()
+        )
         fields = stepwell.ModelMetadata.__dataclass_fields__
         metadata = [getattr(session.get_modelmeta(), name) for name in fields]
         return [(port.name, port.type, port.shape) for port in ports], metadata

@@ -25,7 +25,11 @@ def main() -> None:
         return
 
     commands = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    script = options.program if Path(options.program).exists() else shutil.which(options.program, path=commands)
+    script = (
+        options.program
+        if Path(options.program).exists()
+        else shutil.which(options.program, path=commands)
+    )
     if script is None:
         parser.error(f"there is no script or command '{options.program}'")
     sys.path[:1] = [str(Path(script).resolve().parent), stand_in]

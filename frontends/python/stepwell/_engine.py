@@ -42,7 +42,10 @@ class _Operator:
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def bind(self, attributes: dict[str, Any]) -> "_Operator":
-        plain = {name: value if np.ndim(value) else np.asarray(value).item() for name, value in attributes.items()}
+        plain = {
+            name: value if np.ndim(value) else np.asarray(value).item()
+            for name, value in attributes.items()
+        }
         return replace(self, attributes=plain)
 
     def dtypes(self, inputs: list[DTypeLike]) -> Sequence[DTypeLike]:

@@ -42,7 +42,9 @@ class InferenceSession(SessionPool):
         self.set_providers(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         if options.enable_profiling or options.optimized_model_filepath:
-            warnings.warn("SessionOptions asks for a file that Stepwell does not write", stacklevel=2)
+            warnings.warn(
+                "SessionOptions asks for a file that Stepwell does not write", stacklevel=2
+            )
         self._model = path_or_bytes if isinstance(path_or_bytes, Model) else Model(path_or_bytes)
         self._start()
 

@@ -32,6 +32,8 @@ pub(crate) struct Arguments {
 struct Tolerances {
     rtol: f64,
     atol: f64,
+    /// The least cosine between a float output and the expected one.
+    cosine: Option<f64>,
     /// A label for each case.
     cases: Vec<String>,
 }
@@ -39,7 +41,7 @@ struct Tolerances {
 /// The tolerances of ONNX's own tests.
 impl Default for Tolerances {
     fn default() -> Self {
-        Self { rtol: 1e-3, atol: 1e-7, cases: Vec::new() }
+        Self { rtol: 1e-3, atol: 1e-7, cosine: None, cases: Vec::new() }
     }
 }
 
@@ -71,6 +73,14 @@ impl Tolerances {
         }
     }
 
+    fn check_direction(&self, actual: &[f64], expected: &[f64]) -> Result {
+        let Some(least) = self.cosine.filter(|_| actual != expected) else { return Ok(()) };
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let cosine = dot(actual, expected) / (dot(actual, actual) * dot(expected, expected)).sqrt();
+        ensure!(cosine >= least, Invalid, "the cosine is {cosine:.4}, under {least}");
+        Ok(())
+    }
+
     fn compare(&self, actual: &Tensor, expected: &Tensor) -> Result<f64> {
         let (got, wanted) =
             ((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()));
@@ -84,6 +94,9 @@ impl Tolerances {
             got.1
         );
         let (values, expected_values) = (actual.view().to_f64()?, expected.view().to_f64()?);
+        if got.0.is_float() {
+            self.check_direction(&values, &expected_values)?;
+        }
         // ONNX's own runner allows `bf16` two units in its last place.
         let rtol = self.rtol.max(if got.0 == DType::BF16 { 1.0 / 64.0 } else { 0.0 });
         let size = got.0.size();
