@@ -37,8 +37,8 @@ def graphs(tmp_path_factory):
             return feed, session.run(None, dict(zip(names, feed, strict=True)))
 
         cases = [case(make_inputs(size)) for size in SIZES]
-        # ONNX Runtime refuses many empty tensors, and its Scan crashes on them.
-        if all(node.op_type != "Scan" for node in model.graph.node):
+        # ONNX Runtime refuses many empty tensors, and two of its operators crash on them.
+        if all(node.op_type not in ("LSTM", "Scan") for node in model.graph.node):
             with contextlib.suppress(Exception):
                 cases.insert(2, case(make_inputs(0)))
         zoo.write(folder / str(seed), model, cases, rtol=1e-4, atol=2e-5)
