@@ -101,8 +101,7 @@ fn rotary(node: Composed<'_>) -> Result<Expr<'_>> {
         Some(positions) => Rotation::at(positions, [cosines, sines], interleaved),
         None => Rotation { cosines, sines, interleaved },
     };
-    // The tables have half as many columns.
-    node.ignore(&["rotary_embedding_dim"]);
+    let rotation = rotation.spanning(node.int_or("rotary_embedding_dim", 0)?);
     Ok(rotation.apply_to_either(x, node.graph.list(node.int_or("num_heads", 0)?)))
 }
 

@@ -145,6 +145,12 @@ impl<'c> Rotation<'c> {
         graph.concat(3, &parts)
     }
 
+    /// Fails the step unless the angles turn `features` of each head. 0 stands for any number.
+    pub fn spanning(self, features: i64) -> Self {
+        let shape = || (self.cosines.dims_before(2), features / 2);
+        if features == 0 { self } else { Self { cosines: self.cosines.reshape(shape()), ..self } }
+    }
+
     /// Applies to heads, or to `[batch, time, features]` that hold `count` heads.
     pub fn apply_to_either(self, x: Expr<'c>, count: Expr<'c>) -> Expr<'c> {
         x.by_rank(3..=4, &|rank| match rank {

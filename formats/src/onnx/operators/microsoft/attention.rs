@@ -191,8 +191,6 @@ fn rotary(node: Composed<'_>) -> Result<Expr<'_>> {
         "packed batches are not supported"
     );
     ensure!(node.float_or("scale", 1.0)? == 1.0, Unsupported, "a scale is not supported");
-    // The tables have half as many columns.
-    node.ignore(&["rotary_embedding_dim"]);
     let [x, given, cosines, sines] = node.inputs()?;
     // One number is the first position.
     let positions = given.by_rank(0..=2, &|rank| match rank {
@@ -204,5 +202,5 @@ fn rotary(node: Composed<'_>) -> Result<Expr<'_>> {
         heads => node.graph.list(heads),
     };
     let rotation = Rotation::at(positions, [cosines, sines], node.flag("interleaved", false)?);
-    Ok(rotation.apply_to_either(x, heads))
+    Ok(rotation.spanning(node.int_or("rotary_embedding_dim", 0)?).apply_to_either(x, heads))
 }
