@@ -79,7 +79,7 @@ fn a_malformed_graph_is_refused_with_the_cause() {
     }
     assert!(
         Engine::new()
-            .load_bytes(b"<html>")
+            .load_bytes(b"<text>")
             .unwrap_err()
             .to_string()
             .starts_with("not an ONNX model")
