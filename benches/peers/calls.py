@@ -7,17 +7,20 @@ has no headers: conda-forge's `onnxruntime-cpp` has them.
 
 import argparse
 import ctypes
+import os
 import subprocess
 import tempfile
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
+
 import numpy as np
 import onnx
+import onnxruntime
 import overhead
+import stepwell
 import timing
 from onnx import helper
-
-import stepwell
 
 SIZE, POINTER, TEXT = ctypes.c_size_t, ctypes.c_void_p, ctypes.c_char_p
 C_CALLS = 10_000
@@ -43,7 +46,7 @@ def build_driver(folder: Path, headers: Path) -> ctypes.CDLL:
     install = ["make", "-sC", str(timing.ROOT / "frontends/c"), "install", f"PREFIX={folder}"]
     subprocess.run([*install, "CARGO_FLAGS=--no-default-features"], check=True)
     ours, theirs = folder / "lib/libstepwell.so", folder / "lib/libonnxruntime.so.1"
-    (shipped,) = Path(timing.ort.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (shipped,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
     subprocess.run(["strip", ours], check=True)
     subprocess.run(["strip", shipped, "-o", theirs], check=True)
     sizes = [library.stat().st_size / 1e6 for library in (ours, theirs)]

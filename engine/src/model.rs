@@ -95,6 +95,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// The position among the inputs of the first weight.
+    pub(crate) fn first_weight(&self) -> usize {
+        self.inputs.listed
+    }
+
     /// The weight that is input number `input`.
     pub(crate) fn weight(&self, input: usize) -> &Weight {
         &self.graph.weights()[input - self.inputs.listed]

@@ -67,7 +67,7 @@ impl Session {
 
     fn set_state(&mut self, tensors: Vec<(String, Tensor)>) -> Result {
         let model = self.model.clone();
-        let (inputs, listed) = (&model.0.inputs, model.inputs().len());
+        let (inputs, listed) = (&model.0.inputs, model.0.first_weight());
         let mut values: Vec<Option<Arc<Tensor>>> = vec![None; inputs.list.len()];
         let (mut unknown, mut random) = (None, None);
         for (name, tensor) in tensors {
@@ -123,7 +123,7 @@ impl Session {
     }
 
     fn thawed_position(&self, input: usize) -> Option<usize> {
-        let weight = input.checked_sub(self.model.inputs().len())?;
+        let weight = input.checked_sub(self.model.0.first_weight())?;
         self.variant.thawed.iter().position(|&thawed| thawed == weight)
     }
 
@@ -135,7 +135,7 @@ impl Session {
             return input;
         }
         let position = self.thawed_position(input).unwrap_or_else(|| {
-            self.variant.thawed.push(input - self.model.inputs().len());
+            self.variant.thawed.push(input - self.model.0.first_weight());
             self.thawed.push(Arc::clone(&self.model.0.weight(input).initial));
             self.is_stale = true;
             self.thawed.len() - 1

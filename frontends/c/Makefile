@@ -2,8 +2,9 @@
 PREFIX ?= /usr/local
 CARGO_TARGET_DIR ?= $(CURDIR)/../../target
 CARGO_FLAGS ?=
+PROFILE ?= release
 
-BUILT = $(CARGO_TARGET_DIR)/release
+BUILT = $(CARGO_TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 ROOT = $(DESTDIR)$(PREFIX)
 SHARED = libstepwell.$(if $(filter Darwin,$(shell uname)),dylib,so)
 VERSION = $(shell cargo pkgid | sed 's/.*[@\#]//')
@@ -11,7 +12,7 @@ VERSION = $(shell cargo pkgid | sed 's/.*[@\#]//')
 .PHONY: build install
 
 build:
-	cargo build --release --package stepwell-c $(CARGO_FLAGS)
+	cargo build --profile $(PROFILE) --package stepwell-c $(CARGO_FLAGS)
 
 install: build
 	install -d "$(ROOT)/include" "$(ROOT)/lib/pkgconfig" "$(ROOT)/lib/cmake/Stepwell"

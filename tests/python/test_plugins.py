@@ -4,9 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from samples import DOUBLE, FEED, TINY, parsed
-
 import stepwell
+from samples import DOUBLE, FEED, TINY, parsed
 
 
 def test_a_system_reads_writes_and_stops():

@@ -10,9 +10,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from samples import DOUBLE, FEED, ROOT, TINY, parsed
-
 import stepwell
+from samples import DOUBLE, FEED, ROOT, TINY, parsed
 
 
 def negate(step):

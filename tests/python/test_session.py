@@ -7,9 +7,8 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from samples import DOUBLE, ENDLESS, FEED, FOREVER, TINY, parsed
-
 import stepwell
+from samples import DOUBLE, ENDLESS, FEED, FOREVER, TINY, parsed
 
 GRID = np.arange(24, dtype="f").reshape(4, 6)
 UNALIGNED = np.frombuffer(b"\0" + GRID.tobytes(), "f", offset=1).reshape(4, 6)
@@ -140,7 +139,9 @@ def test_an_exception_among_the_batches_is_the_cause():
 
 
 def test_ctrl_c_stops_a_step_while_other_threads_run():
-    session = stepwell.load(ENDLESS).session()
+    session = stepwell.load(ENDLESS).session(timeout=60)
+    # A shell ignores the signal for what it runs in the background.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         session.run(FOREVER)

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from samples import DOUBLE, ENDLESS, FEED, FOREVER, TINY, parsed
-
 import stepwell
 import stepwell.backend
+from samples import DOUBLE, ENDLESS, FEED, FOREVER, TINY, parsed
 
 
 @pytest.mark.parametrize("source", [TINY, str(TINY), TINY.read_bytes()], ids=type)

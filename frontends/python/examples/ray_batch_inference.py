@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 import ray
-from numpy.typing import NDArray
-
 import stepwell
+from numpy.typing import NDArray
 
 Batch = dict[str, NDArray[Any]]
 

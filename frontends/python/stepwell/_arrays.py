@@ -33,7 +33,8 @@ def numpy_type(own_name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # It is slow to import, and few models need it.
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
 
 
 def own_type(described: DTypeLike) -> str | None:

@@ -53,7 +53,7 @@ class _Operator:
 
     def infer(self, inputs: list[list[int]]) -> Sequence[Sequence[int]]:
         if self.shape_rule is None:
-            return inputs[:1] * len(self.output_types or [None])
+            return inputs[:1] * (len(self.output_types) if self.output_types else 1)
         return self.shape_rule(*map(tuple, inputs), **self.attributes)
 
     def compute(self, inputs: list[NDArray[Any]]) -> list[Any]:

@@ -90,9 +90,12 @@ class Model:
             self._source = _File(Path(source).absolute())
             self._native = engine.load(source)
         else:
-            is_read = isinstance(source, _Contents)
-            self._source = source if is_read else _Contents(bytes(memoryview(source)))
-            self._native = engine.load_bytes(self._source.data, self._source.path)
+            if not isinstance(source, _Contents):
+                source = _Contents(
+                    source if isinstance(source, bytes) else bytes(memoryview(source))
+                )
+            self._source = source
+            self._native = engine.load_bytes(source.data, source.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._source
