@@ -1,4 +1,4 @@
-"""What all of the Python tests share. STEPWELL is the command, with the examples built beside it."""
+"""What all of the Python tests share. STEPWELL is the command, with the examples beside it."""
 
 import os
 import subprocess

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ops::Range;
 
-use stepwell::{DType, Result, TensorMut, TensorView, onnx};
+use stepwell::{DType, Result, TensorMut, TensorView, error, onnx};
 
 use crate::pointer;
 
@@ -75,7 +75,7 @@ pub struct StepwellOutput {
 }
 
 pub(crate) fn dtype(code: StepwellType) -> Result<DType> {
-    onnx::dtype(code.into())
+    onnx::dtype(code.into()).map_err(|error| error!(Invalid, "{error}"))
 }
 
 pub(crate) fn type_code(dtype: DType) -> StepwellType {

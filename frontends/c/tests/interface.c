@@ -109,8 +109,7 @@ static void wrong_arguments_are_errors(void) {
     WITH(rank, (size_t)-1, "cannot have");
     WITH(dtype, STEPWELL_I32, "expected f32 [batch, 4], got i32 [1, 4]");
     WITH(dtype, STEPWELL_F32, "needs 12 bytes, but its buffer has 8");
-    input.dtype = 999;
-    EXPECT(stepwell_session_run(session, &input, 1, NULL, 0), STEPWELL_STATUS_UNSUPPORTED, "999");
+    WITH(dtype, 999, "999 is not an element type");
     INVALID(stepwell_session_run(NULL, &INPUT, 1, &output, 1), "the session is null");
     INVALID(stepwell_session_run(session, NULL, 1, &output, 1), "the list of inputs is null");
     INVALID(stepwell_session_run_steps(session, 1, &INPUT, 1, NULL, NULL), "the callback is null");
