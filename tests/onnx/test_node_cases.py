@@ -52,7 +52,7 @@ def matching(names, patterns):
 
 @pytest.mark.parametrize(
     ("options", "different", "least"),
-    [((), DIFFERENT, 2159), (("--no-optimize",), DIFFERENT | DIFFERENT_UNFUSED, 2141)],
+    [((), DIFFERENT, 2164), (("--no-optimize",), DIFFERENT | DIFFERENT_UNFUSED, 2146)],
 )
 def test_the_lists_are_all_that_fails(node_cases, options, different, least):
     passed, failures = zoo.check(node_cases, "--poison", "--seed=0", *options)
