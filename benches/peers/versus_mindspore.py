@@ -133,6 +133,7 @@ def main() -> None:
     binary = timing.build_stepwell()
     ms.set_device("CPU")
     ms.set_context(mode=ms.GRAPH_MODE)
+    ms.set_recursion_limit(100 * LONG)
     print("| ns | Stepwell | MindSpore | Ratio |\n|---|--:|--:|--:|")
     for label, build in ROWS.items():
         if any(word in label for word in arguments.rows):

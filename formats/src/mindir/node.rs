@@ -100,7 +100,7 @@ impl<'c> MindirNode<'c> {
     }
 
     /// The name of the primitive.
-    pub fn name(&self) -> &'c str {
+    pub fn operator(&self) -> &'c str {
         &self.primitive.operator
     }
 

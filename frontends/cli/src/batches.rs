@@ -6,12 +6,15 @@ use stepwell::{Dim, Port, Result, Tensor, TensorView, bail, ensure};
 
 use crate::inputs::Named;
 
+/// The shape of a full batch, and that of a short last one.
+type Shapes = [Vec<usize>; 2];
+
 /// A set of inputs, of which each step takes the next rows.
 pub(crate) struct Batches<'a> {
     size: usize,
     count: usize,
-    /// Each input. One that is cut has the shape of a full batch, and that of the last.
-    inputs: Vec<(&'a str, &'a Tensor, Option<[Vec<usize>; 2]>)>,
+    /// Each input, with its shapes if it is cut.
+    inputs: Vec<(&'a str, &'a Tensor, Option<Shapes>)>,
 }
 
 impl<'a> Batches<'a> {

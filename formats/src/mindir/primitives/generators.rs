@@ -30,7 +30,7 @@ pub(super) fn register(table: &mut Table<'_>) {
             let shape = node.shape(0)?;
             dropout(
                 node,
-                node.graph.list((shape.slice(0, 0, 2), shape.slice(0, 2, i64::MAX) * 0 + 1)),
+                node.graph.list((shape.slice(0, 0, 2), shape.number(1).expand(shape.shape() - 2))),
             )
         })
         .one("DropoutGrad", |node| {

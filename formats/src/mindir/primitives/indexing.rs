@@ -4,6 +4,7 @@ use stepwell_components::{DType, Result, ensure};
 use stepwell_graph::compose::Expr;
 use stepwell_graph::ops::{Binary, GatherElements, GatherNd, ScatterNd};
 
+use super::arithmetic::scaled;
 use super::{Node, Table};
 
 const ADD: Option<Binary> = Some(Binary::Add);
@@ -53,6 +54,12 @@ pub(super) fn register(table: &mut Table<'_>) {
         .one("ScatterAddExt", |node| scatter(node, ADD))
         .in_place_as("InplaceScatterSrc InplaceScatterValue", "Scatter")
         .in_place_as("InplaceScatterAdd", "ScatterAddExt")
+        .one("IndexAddExt", |node| {
+            let (axis, source) = (node.int(1)?, scaled(node, node.operand(3)?, 4)?);
+            let indices = node.tensor(2)?.flatten().along(axis, source).expand(source.shape());
+            Ok(node.operand(0)?.scatter(axis, indices, source, ADD))
+        })
+        .in_place("IndexAddExt")
         .one("UnsortedSegmentSum", |node| {
             let ids = node.tensor_as(1, DType::I64)?;
             sum_rows(node, ids, ids.less(0))
@@ -105,7 +112,7 @@ fn scatter<'c>(node: &Node<'c>, combine: Option<Binary>) -> Result<Expr<'c>> {
     let updates = if node.rank(3)? == 0 {
         source.expand(shape)
     } else {
-        source.slice([0; 0], shape * 0, shape)
+        source.slice([0; 0], shape.zeros(shape.shape()), shape)
     };
     Ok(node.operand(0)?.scatter(node.int(1)?, node.tensor(2)?, updates, combine))
 }
@@ -115,7 +122,7 @@ fn scatter<'c>(node: &Node<'c>, combine: Option<Binary>) -> Result<Expr<'c>> {
 fn sum_rows<'c>(node: &Node<'c>, ids: Expr<'c>, skipped: Expr<'c>) -> Result<Expr<'c>> {
     let (x, rank) = (node.operand(0)?, node.rank(1)?);
     let row = node.shape(0)?.slice(0, rank, i64::MAX);
-    let kept = x.when((!skipped).reshape((ids.shape(), row * 0 + 1)), 0);
+    let kept = x.when((!skipped).reshape((ids.shape(), row.number(1).expand(row.shape()))), 0);
     Ok(scatter_slices(
         x.zeros((node.list(2)?, row)),
         ids.when(!skipped, 0).unsqueeze(-1),

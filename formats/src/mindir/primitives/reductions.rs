@@ -22,7 +22,7 @@ pub(super) fn register(table: &mut Table<'_>) {
     ] {
         table
             .one(index, move |node| {
-                Ok(extremes(node, largest, node.name().ends_with("Ext") && node.flag(2)?)?[0])
+                Ok(extremes(node, largest, node.operator().ends_with("Ext") && node.flag(2)?)?[0])
             })
             .many(both, move |node| {
                 Ok(extremes(node, largest, node.flag((2, "keep_dims"))?)?.into())
@@ -55,7 +55,7 @@ pub(super) fn register(table: &mut Table<'_>) {
         .one("CumsumExt", |node| Ok(node.operand(0)?.cumsum(node.int(1)?)))
         .one("Var", variance)
         .one("Std", |node| variance(node).map(Expr::sqrt))
-        .one("LinalgVectorNorm Norm LpNormV2", |node| {
+        .one("LinalgVectorNorm Norm", |node| {
             let (x, order) = (node.operand(0)?.abs(), node.float(1)?);
             ensure!(order > 0.0, Unsupported, "a norm of order {order} is not supported");
             if order.is_infinite() {

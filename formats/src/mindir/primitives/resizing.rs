@@ -57,7 +57,7 @@ pub(super) fn register(table: &mut Table<'_>) {
             .one(backward, move |node| {
                 let (dy, count, method) =
                     (node.operand(0)?, spatial_axes(node, 0)?, method(node, first)?);
-                let shape = if node.name() == "ResizeBilinearGrad" {
+                let shape = if node.operator() == "ResizeBilinearGrad" {
                     node.shape(1)?
                 } else {
                     node.list(1)?
