@@ -1,7 +1,10 @@
 """Quantised operators and patterns agree with ONNX Runtime, codes exactly."""
 
+import subprocess
+
 import numpy as np
 import pytest
+import zoo
 from ml_dtypes import int4, uint4
 from peer_cases import Case, Fed, disagreements, either, floats, image, pick
 
@@ -222,3 +225,16 @@ def embedding(rng):
 )
 def test_agrees_with_onnxruntime(make, tmp_path):
     assert disagreements(tmp_path, make, 80) == {}
+
+
+def test_a_simulated_layer_is_one_integer_kernel(tmp_path):
+    rng, case, coding = np.random.default_rng(0), Case(), (np.float32(0.25), np.uint8(3))
+    data = case.add("DequantizeLinear", Fed(codes(rng, np.uint8, 1, 8, 5, 5)), *coding)
+    weights = case.add("DequantizeLinear", codes(rng, np.int8, 4, 8, 3, 3), scales(rng, 4), axis=0)
+    case.add("QuantizeLinear", case.add("Conv", data, weights, floats(rng, 4)), *coding)
+    case.write(tmp_path / "layer")
+    command = [zoo.STEPWELL, "inspect", tmp_path / "layer/model.onnx"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    kernels = listing.split("kernels", 1)[1]
+    assert "ConvInteger" in kernels
+    assert "Linear" not in kernels

@@ -135,7 +135,8 @@ impl Nest {
         mut visit: impl FnMut([Grid; 2], usize, usize),
     ) {
         let (outer, strides) = (self.sizes.len() - 2, [&self.strides[0][..], &self.strides[1][..]]);
-        let mut position = Dims::from_elem(0, outer);
+        // No more axes of 2 or more can make a size.
+        let mut position = [0; usize::BITS as usize];
         'planes: while !self.sizes.contains(&0) {
             let grid = |at: usize| Grid {
                 first: firsts[at],

@@ -101,10 +101,12 @@ fn log_softmax<S: Simd>(simd: S, input: Option<&[f32]>, lane: &mut [f32]) {
         let (is_peak, weight) = (shifted.simd_eq(0.0), math::exp(simd, shifted));
         peaks = is_peak.select(peaks + 1.0, peaks);
         rest = is_peak.select(rest, rest + weight);
+        // Writing here lets the result's lines arrive while it computes.
+        write(simd, shifted, lane, at, count);
     });
     let log_sum = (peaks.reduce_sum() - 1.0 + rest.reduce_sum()).ln_1p();
     for_each_vector!(S, lane.len(), |at, count| {
-        write(simd, read(simd, input.unwrap_or(lane), at, count) - peak - log_sum, lane, at, count);
+        write(simd, read(simd, lane, at, count) - log_sum, lane, at, count);
     });
 }
 

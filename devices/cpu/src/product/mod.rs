@@ -220,7 +220,7 @@ struct Panel<'a> {
 }
 
 /// The number of bands, out of those allowed, and of blocks, for a product that takes `nanos`.
-fn share_parts(
+pub(crate) fn share_parts(
     resize: &mut Resize<'_>,
     nanos: usize,
     (rows, mut bands): (usize, RangeInclusive<usize>),
@@ -241,7 +241,7 @@ fn share_parts(
 }
 
 /// Fills `starts` with the offsets of these `rows`, which are elements of `nest`.
-fn find_starts(nest: &Nest, rows: Range<usize>, mut starts: &mut [usize]) {
+pub(crate) fn find_starts(nest: &Nest, rows: Range<usize>, mut starts: &mut [usize]) {
     let step = nest.column_stride(0);
     nest.for_each_patch(rows, |first, lines, count| {
         let corner = nest.offset(0, first);

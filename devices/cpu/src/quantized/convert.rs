@@ -10,7 +10,7 @@ use stepwell_graph::ops::{Dequantize, DynamicQuantize, Granularity, Quantize};
 
 use crate::InstructionSet;
 use crate::parts::for_each_part;
-use crate::simd::bytes::ROUNDER;
+use crate::simd::math::ROUNDER;
 use crate::simd::{Floats, Simd, SimdBase, dispatch, for_each_vector, read, splat};
 
 /// Blocks start at multiples of this many elements.

@@ -7,6 +7,7 @@ use stepwell_components::device::Stream;
 use stepwell_components::kernel::Resize;
 
 use crate::matrix::{Matrix, share};
+use crate::product::share_parts;
 
 /// The most rows in a band.
 pub(super) const BAND_ROWS: usize = 192;
@@ -37,13 +38,8 @@ impl Tiling {
     ) -> Self {
         let (panels, most) = (columns.div_ceil(width), rows / LEAST_ROWS);
         let bands = rows.div_ceil((BAND_BYTES / row_bytes.max(1)).clamp(2 * LEAST_ROWS, BAND_ROWS));
-        let blocks = resize.split(nanos, panels * most.max(bands));
-        let workers = resize.workers(blocks);
-        let is_even = |bands: &usize| {
-            (bands * panels).is_multiple_of(workers) || bands * panels >= 8 * workers
-        };
-        let bands = (bands..=most).find(is_even).unwrap_or(bands);
-        Self { width, bands, blocks: blocks.min(bands * panels) }
+        let (bands, blocks) = share_parts(resize, nanos, (rows, bands..=most.max(bands)), panels);
+        Self { width, bands, blocks }
     }
 
     /// The number of shares that a workspace needs.

@@ -2,15 +2,13 @@
 
 use std::mem::transmute_copy;
 
+use super::math::ROUNDER;
 use super::{Bytes, Floats, Simd, SimdBase, SimdFloat, SimdIntWiden, SimdNarrow};
 #[cfg(target_arch = "x86_64")]
 use super::{Level, x86};
 
 /// A vector of `i32`, with as many lanes as [`Floats`].
 pub(crate) type Words<S> = <S as Simd>::i32s;
-
-/// Adding this to a float below 2^22 rounds it to even, and leaves that integer in the low bits.
-pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// As [`dispatch!`](super::dispatch), with the constant `$vnni` for [`dot`].
 macro_rules! dispatch_dot {

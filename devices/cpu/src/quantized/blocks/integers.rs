@@ -12,7 +12,7 @@ use crate::InstructionSet;
 use crate::head::Launch;
 use crate::matrix::Matrix;
 use crate::quantized::tiling::{Tiling, even_runs};
-use crate::simd::bytes::{ROUNDER, Words, dispatch_dot, dot};
+use crate::simd::bytes::{Words, dispatch_dot, dot};
 use crate::simd::{
     Bytes, Floats, Simd, SimdBase, SimdFloat, SimdInt, dispatch, for_each_vector, math,
     panel_vectors, read, splat,
@@ -77,7 +77,7 @@ fn round_block<S: Simd>(simd: S, bits: usize, values: &[f32], target: &mut [f32]
         }
         let mut codes = [0; 16];
         for (code, value) in codes.iter_mut().zip(group) {
-            *code = (value * factor + ROUNDER).to_bits() as i8;
+            *code = (value * factor + math::ROUNDER).to_bits() as i8;
             sum += i64::from(*code);
         }
         *to = match bits {

@@ -27,6 +27,7 @@ use super::tiling::{BAND_ROWS, Tiling, even_runs};
 use crate::InstructionSet;
 use crate::head::{self, Head, Launch, Plan};
 use crate::matrix::{Matrix, share};
+use crate::product::find_starts;
 use crate::simd::{Simd, dispatch};
 
 /// The rows that a tail takes together, few enough for the first-level cache.
@@ -217,17 +218,8 @@ impl Job {
 
     /// Finds the starts of `rows`, and their sums if it is given the left operand and its zero.
     fn band(&self, rows: Range<usize>, left: Option<(&[u8], u8)>) -> Band {
-        let (mut band, nest) =
-            (Band { starts: [0; BAND_ROWS], sums: [0; BAND_ROWS] }, &self.operands.starts);
-        let mut starts = band.starts.iter_mut();
-        nest.for_each_patch(rows.clone(), |first, lines, count| {
-            let grid = nest.grid(0, first);
-            for line in 0..lines {
-                (0..count)
-                    .zip(&mut starts)
-                    .for_each(|(at, start)| *start = grid.at(line, at).first);
-            }
-        });
+        let mut band = Band { starts: [0; BAND_ROWS], sums: [0; BAND_ROWS] };
+        find_starts(&self.operands.starts, rows.clone(), &mut band.starts);
         if let Some((left, zero)) = left {
             let ((runs, quads), rows) =
                 (&self.operands.runs, band.sums.iter_mut().zip(&band.starts[..rows.len()]));
