@@ -1,7 +1,8 @@
-//! Sharing work whose blocks each write several slices.
+//! Sharing work whose blocks each write several slices, or may fail.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
+use stepwell_components::Result;
 use stepwell_components::device::Stream;
 
 /// Calls `work` on each of `parts`, which are blocks for the threads of `stream`.
@@ -20,4 +21,21 @@ pub(crate) fn for_each_part<P>(
         let part = parts.lock().unwrap_or_else(PoisonError::into_inner).next();
         part.map(&work);
     });
+}
+
+/// As `for_each_run` of the stream, for work that may fail.
+#[inline]
+pub(crate) fn try_for_each_run<T: Send>(
+    stream: &dyn Stream,
+    (blocks, width): (usize, usize),
+    output: &mut [T],
+    work: impl Fn(usize, &mut [T]) -> Result + Sync,
+) -> Result {
+    let failure = OnceLock::new();
+    stream.for_each_run(blocks, output, width, |first, run| {
+        if let Err(error) = work(first, run) {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::task::Io;
-use stepwell_components::{DType, Dims, Result, Tensor, dense_strides, elements, error};
+use stepwell_components::{DType, Dims, Error, Result, Tensor, dense_strides, elements, error};
 use stepwell_graph::ops::{Gather, GatherElements, GatherNd, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
 use super::view::show;
+use crate::copy::with_size;
 use crate::nest::{Nest, in_order};
+use crate::parts::try_for_each_run;
 use crate::product::Stowed;
 use crate::weights::has_packed_rows;
 
@@ -54,8 +56,11 @@ impl<'a> Indices<'a> {
 
 #[inline]
 fn position(index: i64, size: usize) -> Result<usize> {
-    rules::position(index, size)
-        .ok_or_else(|| error!(Invalid, "index {index} is out of range for an axis of size {size}"))
+    #[cold]
+    fn out_of_range(index: i64, size: usize) -> Error {
+        error!(Invalid, "index {index} is out of range for an axis of size {size}")
+    }
+    rules::position(index, size).ok_or_else(|| out_of_range(index, size))
 }
 
 /// Fills `output` with slices of `length` bytes, where `pick` gives each one's number in `data`.
@@ -107,16 +112,56 @@ fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<
         }
         let (count, dtype) = (elements(indices.shape), indices.dtype);
         let length = elements(&data.shape[axis + 1..]) * data.dtype.size();
+        let blocks = split(resize, length);
         resize.launch(move |io| {
-            let (data, indices) = (io.input::<u8>(0), Indices::of(io, dtype));
-            for (outer, output) in io.output::<u8>().chunks_exact_mut(count * length).enumerate() {
-                take_slices(&data[outer * size * length..], output, length, |at| {
-                    indices.position(at, size)
-                })?;
-            }
-            Ok(())
+            let (data, indices, output) =
+                (io.input::<u8>(0), Indices::of(io, dtype), io.output::<u8>());
+            try_for_each_run(io.stream(), (blocks, length), output, |first, mut output| {
+                let (mut outer, mut first) = (first / count, first % count);
+                while !output.is_empty() {
+                    let part = output.split_off_mut(..output.len().min((count - first) * length));
+                    let pick = |at| indices.position(first + at, size);
+                    take_slices(
+                        &data[outer * size * length..],
+                        part.expect("it fits"),
+                        length,
+                        pick,
+                    )?;
+                    (outer, first) = (outer + 1, 0);
+                }
+                Ok(())
+            })
         })
     }))
+}
+
+/// The blocks for an output that is slices of `length` bytes.
+fn split(resize: &mut Resize<'_>, length: usize) -> usize {
+    let bytes = elements(resize.output(0).shape) * resize.output(0).dtype.size();
+    let slices = bytes / length.max(1);
+    resize.split(bytes / 48 + slices / 2, slices)
+}
+
+/// Fills `output` from a line of `size` elements that are `stride` apart, which moves `across`
+/// with each result.
+fn take_elements<T: Copy, I: Copy + Into<i64>>(
+    (data, across): (&[T], usize),
+    (size, stride): (usize, usize),
+    indices: &[I],
+    output: &mut [T],
+) -> Result {
+    let results = output.iter_mut().zip(indices);
+    if (across, stride) == (0, 1) {
+        let line = &data[..size];
+        for (result, &index) in results {
+            *result = line[position(index.into(), line.len())?];
+        }
+        return Ok(());
+    }
+    for (column, (result, &index)) in results.enumerate() {
+        *result = data[column * across + position(index.into(), size)? * stride];
+    }
+    Ok(())
 }
 
 /// The kernel that gathers rows of `table`, if they are the columns of its packed form. So an
@@ -146,27 +191,25 @@ fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {
     let (size, stride) = (data.shape[axis], std::mem::take(&mut strides[axis]));
     let others = Nest::new(indices.shape, &in_order(strides.len()), &[strides]);
     let (length, dtype) = (data.dtype.size(), indices.dtype);
+    let blocks = split(resize, length);
     resize.launch(move |io| {
         let indices = Indices::of(io, dtype);
-        let (data, output, mut outcome) = (io.input::<u8>(0), io.output::<u8>(), Ok(()));
-        others.for_each_patch(0..output.len() / length, |first, rows, columns| {
-            let grid = others.grid(0, first);
-            for (row, start) in (0..rows).zip((first..).step_by(columns)) {
-                let pick = |column| {
-                    Ok(grid.at(row, column).first
-                        + indices.position(start + column, size)? * stride)
-                };
-                if outcome.is_ok() {
-                    outcome = take_slices(
-                        data,
-                        &mut output[start * length..][..columns * length],
-                        length,
-                        pick,
-                    );
+        with_size!(length, T => {
+            let (data, output) = (io.input::<T>(0), io.output::<T>());
+            try_for_each_run(io.stream(), (blocks, 1), output, |mut at, mut output| {
+                while !output.is_empty() {
+                    let count = output.len().min(others.columns() - at % others.columns());
+                    let line = (data.get(others.offset(0, at)..).unwrap_or_default(), others.column_stride(0));
+                    let part = output.split_off_mut(..count).expect("it fits");
+                    match indices {
+                        Indices::Narrow(all) => take_elements(line, (size, stride), &all[at..], part),
+                        Indices::Wide(all) => take_elements(line, (size, stride), &all[at..], part),
+                    }?;
+                    at += count;
                 }
-            }
-        });
-        outcome
+                Ok(())
+            })
+        })
     })
 }
 
@@ -181,9 +224,12 @@ fn gather_nd(resize: &mut Resize<'_>, batch_axes: usize) -> Result {
     let (indices, (sizes, length)) = (resize.input(1), addressed(resize, batch_axes));
     let (per_batch, dtype) =
         (elements(&indices.shape[batch_axes..indices.shape.len() - 1]), indices.dtype);
+    let blocks = split(resize, length);
     resize.launch(move |io| {
-        let indices = Indices::of(io, dtype);
+        let (data, indices, output) = (io.input(0), Indices::of(io, dtype), io.output());
         let pick = |at| Ok(at / per_batch * elements(&sizes) + indices.slice_number(at, &sizes)?);
-        take_slices(io.input(0), io.output(), length, pick)
+        try_for_each_run(io.stream(), (blocks, length), output, |first, output| {
+            take_slices(data, output, length, |at| pick(first + at))
+        })
     })
 }
