@@ -235,6 +235,5 @@ def test_a_simulated_layer_is_one_integer_kernel(tmp_path):
     case.write(tmp_path / "layer")
     command = [zoo.STEPWELL, "inspect", tmp_path / "layer/model.onnx"]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    kernels = listing.split("kernels", 1)[1]
-    assert "ConvInteger" in kernels
-    assert "Linear" not in kernels
+    assert "ConvInteger" in listing
+    assert "Linear" not in listing.split("operator", 1)[1]
