@@ -45,16 +45,21 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
         sizes.push(input.dtype.size());
     }
     let nest = Nest::new(shape, &order, &strides);
-    let (count, is_flat) =
-        (elements(shape), (0..sizes.len()).all(|index| nest.as_line(index) == Some(1)));
+    let count = elements(shape);
+    let is_flat = count == 1 || (0..sizes.len()).all(|index| nest.as_line(index) == Some(1));
     let blocks = resize.split(count / 8, count / GRAIN);
     let (share, tile) = (count.div_ceil(blocks).next_multiple_of(GRAIN), count.min(TILE));
-    let room = if is_flat { 0 } else { sizes.len() * tile };
-    resize.workspace::<u64>(blocks * room.max(1))?;
+    let room = sizes.len() * tile;
+    if !is_flat {
+        resize.workspace::<u64>(blocks * room)?;
+    }
 
     resize.launch(move |io| {
-        let parts =
-            io.output::<u8>().chunks_mut(share * size).zip(io.workspace().chunks_mut(room.max(1)));
+        let (output, mut workspace) =
+            (io.output::<u8>(), if is_flat { &mut [] } else { io.workspace::<u64>() });
+        let parts = output
+            .chunks_mut(share * size)
+            .map(|part| (part, workspace.split_off_mut(..room).unwrap_or_default()));
         let inputs: [_; 3] = std::array::from_fn(|index| {
             sizes.get(index).map_or((&[][..], 0), |&size| (io.input(index), size))
         });
