@@ -21,12 +21,7 @@ sys.path.append(str(zoo.ROOT / "benches/peers"))
 from make_models import voice
 
 
-def example(name, *arguments):
-    command = ["cargo", "run", "--quiet", "--release", "--example", name, "--", *arguments]
-    return subprocess.run(command, cwd=zoo.ROOT, check=True, capture_output=True, text=True)
-
-
-def test_speech_is_found_where_onnxruntime_finds_it(tmp_path):
+def test_speech_is_found_where_onnxruntime_finds_it(tmp_path, example):
     model, silence = zoo.model_folder("silero_vad") / "model.onnx", np.zeros(512 * 30)
     samples = (np.concatenate([silence, voice(512 * 40, 16000), silence]) * 8000).astype(np.int16)
     with wave.open(str(tmp_path / "talk.wav"), "wb") as file:
@@ -47,7 +42,7 @@ def test_speech_is_found_where_onnxruntime_finds_it(tmp_path):
     assert example("detect_speech", model, tmp_path / "talk.wav").stdout == expected
 
 
-def test_generation_equals_onnxruntime_and_moves_no_cache():
+def test_generation_equals_onnxruntime_and_moves_no_cache(example):
     folder, prompt = zoo.model_folder("smollm2"), "The harbour was quiet when the first ferry left"
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     session, new = ort.InferenceSession(folder / "model.onnx"), tokenizer.encode(prompt).ids

@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
-STEPWELL = Path(os.environ.get("STEPWELL", ROOT / "target/release/stepwell")).resolve()
+STEPWELL = Path(os.environ["STEPWELL"]).resolve()
 
 
 def model_folder(name):

@@ -9,8 +9,8 @@ fn the_header_is_current() {
     let bindings = cbindgen::Builder::new().with_config(config).with_src(folder.join("src/lib.rs"));
     let (mut expected, path) = (Vec::new(), folder.join("include/stepwell.h"));
     bindings.generate().unwrap().write(&mut expected);
-    if std::env::var_os("UPDATE_GENERATED").is_some() {
+    if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, &expected).unwrap();
     }
-    assert!(std::fs::read(path).unwrap() == expected, "run this test with UPDATE_GENERATED=1");
+    assert!(std::fs::read(path).unwrap() == expected, "run this test with UPDATE_DOCS=1");
 }

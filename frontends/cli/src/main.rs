@@ -1,5 +1,6 @@
 //! The `stepwell` command. It exits with 0 when done, 1 if a model, an input or a check failed,
 //! and 2 on wrong usage.
+#![forbid(unsafe_code)]
 
 mod batches;
 mod commands;
