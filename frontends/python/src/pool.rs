@@ -14,8 +14,8 @@ use crate::{engine, session, step};
 #[derive(Default)]
 pub(crate) struct SessionPool {
     source: OnceLock<(Model, SessionOptions)>,
-    /// Locked only while the GIL is held, so a fork never finds it locked.
-    #[expect(clippy::vec_box, reason = "a session is large, and moves on every call")]
+    /// Locked only while the GIL is held, so a fork never finds it locked. Each is boxed because it
+    /// is large, and moves on every call.
     idle: Mutex<Vec<Box<Session>>>,
 }
 

@@ -41,7 +41,10 @@ fn convert<'py, T>(
 pub(crate) fn set_inputs(model: &Model, feed: &Bound<'_, PyAny>, inputs: &mut Inputs) -> Outcome {
     let mut tensors = Feed::new();
     convert(model, feed, &mut tensors, |value, port| to_tensor(value, port.dtype))?;
-    tensors.into_iter().try_for_each(|(name, tensor)| Ok(inputs.set(name.to_str()?, tensor)))
+    for (name, tensor) in tensors {
+        inputs.set(name.to_str()?, tensor);
+    }
+    Ok(())
 }
 
 /// What a step gave.

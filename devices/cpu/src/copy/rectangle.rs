@@ -73,7 +73,6 @@ fn rearrange<T: Pod>(
 
 /// Copies `N` contiguous columns to dense rows. The compiler turns the loop into shuffles.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "one index lets it drop the bounds checks")]
 fn interleave<T: Pod, const N: usize>((source, from): (&[T], Grid), target: &mut [T]) {
     let rows = target.as_chunks_mut::<N>().0;
     let mut columns = [&source[..0]; N];

@@ -118,14 +118,14 @@ impl Worker {
 static POOL: AtomicPtr<[Worker; MOST_WORKERS]> = AtomicPtr::new(std::ptr::null_mut());
 
 #[inline]
-fn pool() -> &'static [Worker] {
+fn pool() -> &'static [Worker; MOST_WORKERS] {
     // SAFETY: a pool is never freed once it is shared.
-    unsafe { POOL.load(Ordering::Acquire).as_ref() }.map_or_else(new_pool, |pool| pool)
+    unsafe { POOL.load(Ordering::Acquire).as_ref() }.unwrap_or_else(new_pool)
 }
 
 /// It takes no lock, since a child could find that held by a thread that it does not have.
 #[cold]
-fn new_pool() -> &'static [Worker] {
+fn new_pool() -> &'static [Worker; MOST_WORKERS] {
     #[cfg(unix)]
     {
         /// A forked child has none of its parent's threads.

@@ -131,7 +131,6 @@ unsafe fn multiply<S: Simd, const VNNI: bool>(
 /// # Safety
 /// As for [`dot`].
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     weights: &Weights,
