@@ -19,18 +19,24 @@ fn matrix(shape: [usize; 2], seed: u64, change: impl Fn(usize, usize, f32) -> f3
     floats(&shape, &changed.collect::<Vec<_>>())
 }
 
-/// The root mean square error of `product`, with each in units of the sum of the sizes of its terms.
-fn relative_error(left: &Tensor, right: &Tensor, product: &Tensor) -> f64 {
+/// The error of each element of `product`, in units of the sum of the sizes of its terms.
+fn errors(left: &Tensor, right: &Tensor, product: &Tensor) -> Vec<f64> {
     let (depth, columns) = (right.shape()[0], right.shape()[1]);
     let (left, right, product) = (values(left), values(right), values(product));
-    let square = |(at, &got): (usize, &f32)| {
+    let error = |(at, &got): (usize, &f32)| {
         let terms = (0..depth).map(|k| {
             f64::from(left[at / columns * depth + k]) * f64::from(right[k * columns + at % columns])
         });
         let (exact, size) = terms.fold((0.0, 0.0), |(sum, size), x| (sum + x, size + x.abs()));
-        ((f64::from(got) - exact) / size.max(f64::MIN_POSITIVE)).powi(2)
+        (f64::from(got) - exact).abs() / size.max(f64::MIN_POSITIVE)
     };
-    (product.iter().enumerate().map(square).sum::<f64>() / product.len() as f64).sqrt()
+    product.iter().enumerate().map(error).collect()
+}
+
+/// The root mean square of those.
+fn relative_error(left: &Tensor, right: &Tensor, product: &Tensor) -> f64 {
+    let errors = errors(left, right, product);
+    (errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64).sqrt()
 }
 
 fn engines() -> impl Iterator<Item = Engine> {
@@ -71,13 +77,45 @@ fn constant_weights_are_as_accurate_as_the_plain_product() {
 }
 
 #[test]
-fn weights_that_select_keep_small_values_beside_large_ones() {
-    let left = matrix([9, 300], 0, |_, k, x| (x + 2.0) * if k % 50 == 0 { 1e3 } else { 1.0 });
-    let right = matrix([300, 300], 1, |k, column, _| f32::from(k == column));
-    for engine in engines() {
-        let [product, _] = with_constant_and_input(&engine, ops::MatMul, &left, &right);
-        for (got, exact) in values(&product).iter().zip(values(&left)) {
-            assert!((got - exact).abs() <= 1e-5 * exact, "{got} for {exact}");
+fn large_features_with_small_weights_spoil_no_result() {
+    type Change = fn(usize, usize, f32) -> f32;
+    fn scale(depth: usize) -> f32 {
+        10f32.powi((depth * 7 % 11) as i32 - 4)
+    }
+    // Depths 5 and 105 meet in one step.
+    let huge: Change = |_, k, x| if k % 100 == 5 { x * 1e7 } else { x };
+    let cases: [(&str, Change, Change); 7] = [
+        ("a folded scaler", |_, k, x| x * scale(k), |k, _, w| w / scale(k)),
+        ("a few scaled", huge, |k, _, w| if k % 100 == 5 { w / 1e7 } else { w }),
+        ("ignored", huge, |k, _, w| if k % 100 == 5 { 0.0 } else { w }),
+        ("ignored by one", huge, |k, column, w| if k % 100 == 5 && column == 77 { 0.0 } else { w }),
+        ("pruned", huge, |k, column, w| if (k + column) % 4 == 0 { w } else { 0.0 }),
+        (
+            "blocks",
+            |_, k, x| x * scale(k / 50),
+            |k, column, w| w * f32::from(k / 50 == column / 50),
+        ),
+        ("a permutation", huge, |k, column, _| f32::from(k * 7 % 300 == column)),
+    ];
+    for (name, change_left, change_right) in cases {
+        let (left, right) = (matrix([9, 300], 0, change_left), matrix([300, 300], 1, change_right));
+        for engine in engines() {
+            let [packed, plain] = with_constant_and_input(&engine, ops::MatMul, &left, &right)
+                .map(|product| errors(&left, &right, &product).into_iter().fold(0.0, f64::max));
+            assert!(packed <= 2.0 * plain, "{name}: {packed:e} against {plain:e}");
+        }
+    }
+}
+
+#[test]
+fn one_hot_rows_and_small_integers_give_exact_results() {
+    let one_hot = matrix([30, 300], 0, |row, k, _| f32::from(k == row * 10));
+    let [counts, small] = [[30, 300], [300, 300]]
+        .map(|shape| matrix(shape, 2, |_, _, x| (x * 8.0).floor() * 2.0 + 1.0));
+    for (left, right) in [(one_hot, noise(&[300, 300], 1)), (counts, small)] {
+        for engine in engines() {
+            let [product, _] = with_constant_and_input(&engine, ops::MatMul, &left, &right);
+            assert!(errors(&left, &right, &product).iter().all(|&error| error == 0.0));
         }
     }
 }
@@ -92,7 +130,7 @@ fn values_that_are_not_finite_spread_as_in_the_plain_product() {
         _ => x,
     });
     let with_zeros =
-        |k: usize, column: usize, w| if column == 3 || (k + column) % 9 == 0 { 0.0 } else { w };
+        |k: usize, column: usize, w| if column == 3 || (k + column) % 900 == 37 { 0.0 } else { w };
     let with_infinity = |k, column, w| if (k, column) == (7, 70) { f32::INFINITY } else { w };
     for right in [matrix([800, 130], 1, with_zeros), matrix([800, 130], 1, with_infinity)] {
         for engine in engines() {

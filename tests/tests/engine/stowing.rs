@@ -9,7 +9,7 @@ use stepwell_tests::{floats, function, graph, noise, run, unfused};
 fn weights(shape: &[usize], round: fn(f32) -> f32) -> Tensor {
     let plain = noise(shape, 1);
     let change = |(at, &value): (usize, &f32)| match at % shape[shape.len() - 1] {
-        _ if at % 101 == 0 => value * 0.0,
+        _ if at % 1009 == 0 => value * 0.0,
         5 => round(value * 1e-39),
         6 => round(value * 1e-6),
         _ => round(value / 8.0),

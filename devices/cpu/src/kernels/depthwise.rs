@@ -14,7 +14,8 @@ use crate::matrix::Matrix;
 use crate::nest::channels_last;
 use crate::product::{Packing, Weights};
 use crate::simd::{
-    Floats, Simd, SimdBase, accumulate, dispatch, for_each_vector, load, panel_vectors, read, splat,
+    Floats, Simd, SimdBase, accumulate, dispatch, for_each_vector, is_portable, load,
+    panel_vectors, read, splat,
 };
 
 /// The pixels of a line that are summed together. They share the weights, and their windows overlap.
@@ -39,6 +40,7 @@ pub(super) fn plan(
     }
     let along = windows[2];
     let sweep = match (along.dilation, along.stride) {
+        _ if isa.is_portable() => sweep::<1, 1>,
         (1, 1) if along.taps.is_multiple_of(7) => sweep::<7, 1>,
         (1, 1) if along.taps.is_multiple_of(5) => sweep::<5, 1>,
         (1, 1) if along.taps.is_multiple_of(3) => sweep::<3, 1>,
@@ -96,6 +98,8 @@ fn sweep<const TAPS: usize, const STRIDE: usize>(
 ) {
     let (channels, [depth, height, along]) = (filter.packing.columns.length, filter.windows);
     dispatch!(isa, simd => while !pixels.is_empty() {
+        // This keeps out code that is never chosen.
+        assert!(TAPS == 1 || !is_portable(simd));
         let (number, left) = (first / along.output, first % along.output);
         let position = [number / height.output % depth.output, number % height.output];
         let inside = [taps_on_input(&depth, position[0]), taps_on_input(&height, position[1])];

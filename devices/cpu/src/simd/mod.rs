@@ -84,6 +84,11 @@ impl InstructionSet {
         with_token!(self, simd => of(simd))
     }
 
+    /// Whether it is the plain code that any machine runs.
+    pub(crate) fn is_portable(self) -> bool {
+        with_token!(self, simd => is_portable(simd))
+    }
+
     /// Whether vector additions run beside multiply-adds instead of in their place, as they do on
     /// AMD's processors from Zen 3 on.
     pub(crate) fn has_spare_adders(self) -> bool {
@@ -139,6 +144,11 @@ impl FromStr for InstructionSet {
             )
         })
     }
+}
+
+#[inline(always)]
+pub(crate) fn is_portable<S: Simd>(_: S) -> bool {
+    std::any::TypeId::of::<S>() == std::any::TypeId::of::<Fallback>()
 }
 
 /// The vectors in a row of a panel: six rows of them must fit in the registers, of which AVX-512

@@ -14,8 +14,13 @@
 //! Two things keep the rounding errors as small as the plain product's. Each row and each column
 //! is scaled by a power of two, so that both kinds of excess are of the size of the result. And
 //! every other depth of the second third changes sign in both operands, so that the excess of
-//! positive data does not build up. A row that is not finite, or is too large or too small to
-//! scale, is multiplied plainly. Each result thus depends on its own row and column alone.
+//! positive data does not build up.
+//!
+//! That is not enough where large elements meet small weights, and so add to the excess but not to
+//! the result. So each depth has a *strength*, a low estimate of its weights in any column, and a
+//! row is crossed only if its excess is small beside its terms at those strengths. Other rows are
+//! multiplied plainly, as are those that are not finite or in which no two elements meet. Sparse
+//! and uneven weights have little strength, and are not packed this way at all.
 #![expect(unsafe_code, reason = "threads write interleaved parts of one result")]
 
 mod panels;
@@ -129,7 +134,7 @@ impl CrossedProduct {
     fn widened_floats(&self) -> usize {
         let least_rows = match self.format.precision {
             Precision::Full => return 0,
-            Precision::Bf16 => 64,
+            Precision::Bf16 => 48,
             Precision::F16 => 24,
         };
         let floats = self.format.widened().panel_floats(self.slices[0].steps);
@@ -151,7 +156,7 @@ impl CrossedProduct {
             let (finish, tail) =
                 if slice + 1 == self.slices.len() { tail.split() } else { Default::default() };
             let start = if slice == 0 { start } else { Start::Existing };
-            let right = &right[self.format.slice(slice)];
+            let [strengths, right] = self.format.slice(slice).map(|part| &right[part]);
             workspace.chunks_exact_mut(length / self.workers).for_each(|own| own[0] = f32::NAN);
             stream.for_each_block(self.blocks, workspace, |block, own| {
                 let (own, widened) = own.split_at_mut(own.len() - self.widened_floats());
@@ -164,7 +169,8 @@ impl CrossedProduct {
                     if rows.is_empty() {
                         continue;
                     }
-                    let (scaled, next_band) = self.scale(left, thirds, (number, rows.clone()), own);
+                    let (scaled, next_band) =
+                        self.scale((left, strengths), thirds, (number, rows.clone()), own);
                     let tiles = Tiles { rows: scaled, steps: thirds.steps, format: &self.format };
                     let mut fetch = match self.is_resident && number > 0 {
                         true => Fetch::of(next_band, (last - first) * tiles.steps_a_panel()),
@@ -194,7 +200,7 @@ impl CrossedProduct {
     /// where the band after them probably reads.
     fn scale<'a>(
         &self,
-        left: &[f32],
+        (left, strengths): (&[f32], &[f32]),
         thirds: &Thirds,
         (number, rows): (usize, Range<usize>),
         own: &'a mut [f32],
@@ -211,7 +217,7 @@ impl CrossedProduct {
                 let starts = &mut [0; SHORT_BAND_ROWS][..target.len() / ROW_FLOATS];
                 find_starts(&self.starts, top..top + starts.len(), starts);
                 let (first, last, starts) = (starts[0], starts[starts.len() - 1], &*starts);
-                dispatch!(self.isa, simd => thirds.scale(simd, (left, starts), level, target));
+                dispatch!(self.isa, simd => thirds.scale(simd, (left, starts), (level, strengths), target));
                 let end = last + thirds.reach;
                 next = end..end + (last + self.starts.column_stride(0)).saturating_sub(first);
             }

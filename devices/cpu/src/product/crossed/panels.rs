@@ -10,7 +10,7 @@ use crate::InstructionSet;
 use crate::product::{BLOCK, Precision, blocks};
 use crate::simd::halves::write_halves;
 use crate::simd::{
-    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, SimdMask, dispatch, read, splat, write,
+    Floats, MAX_LANES, Select, Simd, SimdBase, SimdFloat, SimdMask, dispatch, read, splat, write,
 };
 
 /// The vectors in a row of a panel.
@@ -21,6 +21,9 @@ pub(super) const HEADER_ROWS: usize = 2;
 
 /// The largest sum of sizes of a column.
 const LARGEST_TOTAL: f32 = 500_000.0;
+
+/// A column with a smaller inverse scale holds nothing but zeros and underflow.
+const DEAD_INVERSE: f32 = 1e-34;
 
 /// How one matrix is stored: for each slice of the depth, each panel of columns in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,29 +103,33 @@ impl Format {
         HEADER_ROWS * self.width + 3 * steps * self.row_floats()
     }
 
-    /// Where a slice is in the matrix.
-    pub(super) fn slice(&self, slice: usize) -> Range<usize> {
-        let floats =
-            |slice| self.panels() * self.panel_floats(self.depths(slice).len().div_ceil(3));
-        slice * floats(0)..slice * floats(0) + floats(slice)
+    /// Where a slice has the strength of each depth, a third at a time, and then its panels.
+    pub(super) fn slice(&self, slice: usize) -> [Range<usize>; 2] {
+        let floats = |slice| {
+            let steps = self.depths(slice).len().div_ceil(3);
+            (3 * steps.next_multiple_of(MAX_LANES), self.panels() * self.panel_floats(steps))
+        };
+        let (first, (strengths, panels)) = (slice * (floats(0).0 + floats(0).1), floats(slice));
+        [first..first + strengths, first + strengths..first + strengths + panels]
     }
 
     /// The floats in the matrix.
     pub(crate) fn length(&self) -> usize {
-        self.slice(self.slices() - 1).end
+        self.slice(self.slices() - 1)[1].end
     }
 
     /// For each slice, its depths and where it has the panel of `column`.
     fn parts(&self, column: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         (0..self.slices()).map(move |slice| {
             let floats = self.panel_floats(self.depths(slice).len().div_ceil(3));
-            let first = self.slice(slice).start + column / self.width * floats;
+            let first = self.slice(slice)[1].start + column / self.width * floats;
             (self.depths(slice), first..first + floats)
         })
     }
 
     /// Stores in `matrix` what `fill(columns, block)` gives: for each depth, a row of [`BLOCK`]
-    /// floats that starts with those columns. Returns false if some column cannot be stored exactly.
+    /// floats that starts with those columns. Returns false if some column cannot be stored
+    /// exactly, or if so many depths are weak that few rows could be crossed.
     pub(crate) fn pack(
         &self,
         isa: InstructionSet,
@@ -130,13 +137,22 @@ impl Format {
         matrix: &mut [f32],
         mut fill: impl FnMut(Range<usize>, &mut [f32]),
     ) -> bool {
-        blocks(self.columns).all(|columns| {
+        let unit = (1 << self.level()) as f32;
+        (0..self.slices()).for_each(|slice| matrix[self.slice(slice)[0].clone()].fill(unit));
+        let is_exact = blocks(self.columns).all(|columns| {
             fill(columns.clone(), block);
             if columns.len() < BLOCK {
                 block.chunks_exact_mut(BLOCK).for_each(|row| row[columns.len()..].fill(0.0));
             }
             columns.step_by(self.width).all(|column| self.pack_panel(isa, block, column, matrix))
-        })
+        });
+        let is_strong = |slice| {
+            let depth = self.depths(slice).len();
+            let least = unit / (depth as f32).sqrt() / 32.0;
+            let strengths = &matrix[self.slice(slice)[0].clone()];
+            2 * strengths.iter().filter(|&&strength| strength < least).count() < depth
+        };
+        is_exact && (0..self.slices()).all(is_strong)
     }
 
     fn pack_panel(
@@ -146,11 +162,14 @@ impl Format {
         column: usize,
         matrix: &mut [f32],
     ) -> bool {
-        self.parts(column).all(|(depths, place)| {
+        self.parts(column).enumerate().all(|(number, (depths, place))| {
+            let [strengths, panel] = matrix
+                .get_disjoint_mut([self.slice(number)[0].clone(), place])
+                .expect("both are in the matrix");
             let rows = &block[depths.start * BLOCK + column % BLOCK..];
             let slice = Slice { format: self, rows, depth: depths.len() };
-            let (header, steps) = matrix[place].split_at_mut(HEADER_ROWS * self.width);
-            dispatch!(isa, simd => slice.pack(simd, header, steps))
+            let (header, steps) = panel.split_at_mut(HEADER_ROWS * self.width);
+            dispatch!(isa, simd => slice.pack(simd, (header, steps), strengths))
         })
     }
 
@@ -250,7 +269,12 @@ impl Slice<'_> {
     }
 
     #[inline(always)]
-    fn pack<S: Simd>(&self, simd: S, header: &mut [f32], steps: &mut [f32]) -> bool {
+    fn pack<S: Simd>(
+        &self,
+        simd: S,
+        (header, steps): (&mut [f32], &mut [f32]),
+        strengths: &mut [f32],
+    ) -> bool {
         let (lanes, row_floats) = (Floats::<S>::LEN, self.format.row_floats());
         // As in the tiles.
         assert!(lanes >= 8);
@@ -258,6 +282,17 @@ impl Slice<'_> {
             return false;
         };
         let (scales, mut excess) = ([first, second], [splat(simd, 0.0); VECTORS]);
+        // A column of zeros, or of what training left of one, makes no depth weak.
+        let (never, zero) = (splat(simd, f32::INFINITY), splat(simd, 0.0));
+        let dead = [
+            first[1].simd_lt(DEAD_INVERSE).select(never, zero),
+            second[1].simd_lt(DEAD_INVERSE).select(never, zero),
+        ];
+        let live =
+            dead.iter().flat_map(|dead| dead.as_slice()).filter(|&&lane| lane == 0.0).count();
+        let (share, pitch) = ((live as f32).recip(), strengths.len() / 3);
+        // Among more columns, chance alone makes the least weight smaller.
+        let allowance = 16.0 * self.format.columns as f32;
         for (step, target) in steps.chunks_exact_mut(3 * row_floats).enumerate() {
             let given = [self.step(simd, step, 0), self.step(simd, step, 1)];
             let mut values = given;
@@ -267,6 +302,12 @@ impl Slice<'_> {
             }
             for (third, row) in target.chunks_exact_mut(row_floats).enumerate() {
                 let (low, high) = (values[0][third], values[1][third]);
+                if live > 0 {
+                    let mean = (low.abs() + high.abs()).reduce_sum() * share;
+                    let least = (low.abs() + dead[0]).min(high.abs() + dead[1]).reduce_min();
+                    let strength = &mut strengths[third * pitch + step];
+                    *strength = strength.min(mean).min(least * allowance);
+                }
                 match self.format.precision {
                     Precision::Full => {
                         write(simd, low, row, 0, lanes);

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{GRAIN_ROWS, MOST_STEPS, balance};
 use crate::product::Run;
-use crate::simd::{Floats, MAX_LANES, Simd, SimdBase};
+use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat};
 use crate::simd::{for_each_vector, load, read, splat, store, write};
 
 /// The floats of a row: its thirds, then a few numbers. As a constant, it lets one pointer serve
@@ -22,6 +22,9 @@ pub(super) const INVERSE: usize = EXCESS + 1;
 
 /// The sums of sizes of the rows that can be scaled with no risk of overflow or underflow.
 const SCALABLE: Range<f32> = 1e-12..1e12;
+
+/// How large a row's excess may be beside the sum of the sizes of its terms. For noise it is half.
+const MOST_EXCESS: f32 = 8.0;
 
 /// The sign of each step's second depth.
 pub(super) const SIGNS: [f32; MAX_LANES] =
@@ -67,7 +70,7 @@ impl Thirds {
         &self,
         simd: S,
         (left, starts): (&[f32], &[usize]),
-        level: u32,
+        (level, strengths): (u32, &[f32]),
         target: &mut [f32],
     ) {
         let is_gathered = !self.pieces.is_empty();
@@ -89,19 +92,24 @@ impl Thirds {
                 true => row.cast_const(),
                 false => left[start..][..self.reach][self.reach - 2 * gap - self.last..].as_ptr(),
             };
-            let mut sizes = [[0.0; 3]; GRAIN_ROWS];
+            let mut sizes = [[0.0; 4]; GRAIN_ROWS];
             for ((&start, row), sizes) in
                 starts.iter().zip(target.chunks_exact_mut(ROW_FLOATS)).zip(&mut sizes)
             {
                 // SAFETY: `source` has the three thirds, `gap` apart.
-                *sizes = unsafe { self.measure(simd, source(start, row.as_mut_ptr()), gap) };
+                *sizes =
+                    unsafe { self.measure(simd, source(start, row.as_mut_ptr()), gap, strengths) };
             }
-            for ((&start, row), [excess, unsigned, total]) in
+            for ((&start, row), [excess, unsigned, total, terms]) in
                 starts.iter().zip(target.chunks_exact_mut(ROW_FLOATS)).zip(sizes)
             {
+                let (scale, inverse) = balance(unsigned, total, level);
+                let is_safe = SCALABLE.contains(&total)
+                    && unsigned > 0.0
+                    && inverse * (1u64 << (2 * level)) as f32 <= MOST_EXCESS * terms;
                 let (scale, inverse) = match total {
                     0.0 => (1.0, 0.0),
-                    _ if SCALABLE.contains(&total) => balance(unsigned, total, level),
+                    _ if is_safe => (scale, inverse),
                     _ => (1.0, f32::NAN),
                 };
                 (row[EXCESS], row[INVERSE]) = (-excess * scale * scale, inverse);
@@ -125,20 +133,32 @@ impl Thirds {
         }
     }
 
-    /// A row's excess, the same without signs, and the sum of the sizes of its elements.
+    /// A row's excess, the same without signs, the sum of the sizes of its elements, and that of
+    /// its terms with a column that has the `strengths`.
     ///
     /// # Safety
     /// As for [`for_each_step`](Self::for_each_step).
     #[inline(always)]
-    unsafe fn measure<S: Simd>(&self, simd: S, from: *const f32, gap: usize) -> [f32; 3] {
-        let [mut excess, mut unsigned, mut total] = [splat(simd, 0.0); 3];
-        // SAFETY: the caller's promise.
+    unsafe fn measure<S: Simd>(
+        &self,
+        simd: S,
+        from: *const f32,
+        gap: usize,
+        strengths: &[f32],
+    ) -> [f32; 4] {
+        let [mut excess, mut unsigned, mut total, mut terms] = [splat(simd, 0.0); 4];
+        let (lanes, pitch) = (Floats::<S>::LEN, self.steps.next_multiple_of(MAX_LANES));
+        let strengths = strengths[..3 * pitch].as_ptr();
+        // SAFETY: the caller's promise. Each third of the strengths has whole vectors.
         unsafe {
             self.for_each_step(
                 simd,
                 (from, gap),
                 #[inline(always)]
-                |_, [x, y, z]| {
+                |at, [x, y, z]| {
+                    let own = x.abs() * load(simd, strengths.add(at), lanes);
+                    let own = y.abs().mul_add(load(simd, strengths.add(pitch + at), lanes), own);
+                    terms += z.abs().mul_add(load(simd, strengths.add(2 * pitch + at), lanes), own);
                     excess += x * y;
                     unsigned += (x * y).abs();
                     total += x.abs() + y.abs() + z.abs();
@@ -146,7 +166,12 @@ impl Thirds {
             );
         }
         let signs = read(simd, &SIGNS, 0, MAX_LANES);
-        [(excess * signs).reduce_sum(), unsigned.reduce_sum(), total.reduce_sum()]
+        [
+            (excess * signs).reduce_sum(),
+            unsigned.reduce_sum(),
+            total.reduce_sum(),
+            terms.reduce_sum(),
+        ]
     }
 
     /// Calls `visit(step, thirds)` for each vector of steps, with zeros past the end.

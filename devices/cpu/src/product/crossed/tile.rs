@@ -143,9 +143,14 @@ impl Tiles<'_> {
             while top < rows {
                 // Two tiles of middling height are faster than a full one and a flat one.
                 let left = rows - top;
-                let mut height = if left <= most { left } else { most.min(left.div_ceil(2)) };
+                let is_even = STORED == FULL && left > most;
+                let mut height = most.min(if is_even { left.div_ceil(2) } else { left });
                 if !all_scaled {
                     height = (top..top + height).take_while(|&row| is_scaled(row)).count();
+                }
+                // Narrow panels are for few rows, where memory is the limit, and need less code.
+                if STORED != FULL {
+                    height = height.checked_ilog2().map_or(0, |power| 1 << power);
                 }
                 let tile = Tile { rows: &self.rows[top * ROW_FLOATS..], panel, steps: self.steps };
                 let result = Target { result, finish, start, top, columns: columns.clone() };
@@ -154,7 +159,7 @@ impl Tiles<'_> {
                         // SAFETY: the rows, the panel and the bias were cut to size above.
                         unsafe {
                             match height {
-                                $($height if $height <= most => {
+                                $($height if $height <= most && (STORED == FULL || usize::is_power_of_two($height)) => {
                                     tile.run::<S, $height, STORED, true>(simd, result, fetch)
                                 })+
                                 _ => tile.run::<S, 1, STORED, false>(simd, result, fetch),
@@ -222,7 +227,8 @@ impl Tile<'_> {
                 ahead.step();
                 if CROSSED {
                     cross::<S, ROWS, STORED>(simd, &mut sums, left, right);
-                } else {
+                } else if (0..3).any(|third| *left.add(third * MOST_STEPS) != 0.0) {
+                    // The weights are finite, so zeros add nothing.
                     let inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
                     for third in 0..3 {
                         let [a, b] = panel_row::<S, STORED>(simd, right.add(third * row_floats));
