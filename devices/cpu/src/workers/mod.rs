@@ -36,6 +36,9 @@ mod sync {
 /// every few milliseconds leaves its cores idle in between.
 const SPIN: Duration = Duration::from_micros(200);
 
+/// After this much of the spin, a worker gives way: on a busy machine it may have its caller's core.
+const GREEDY_SPIN: Duration = Duration::from_micros(5);
+
 /// One bit each in a caller's record of the workers that it has.
 const MOST_WORKERS: usize = u128::BITS as usize;
 
@@ -103,12 +106,17 @@ impl Worker {
             });
             if served {
                 idle_since = Instant::now();
-            } else if idle_since.elapsed() > SPIN {
+                continue;
+            }
+            let idle = idle_since.elapsed();
+            if idle > SPIN {
                 parker.park();
                 // A token left by an offer that was already served must not restart the spin.
                 if self.mailbox.serve(work) {
                     idle_since = Instant::now();
                 }
+            } else if idle > GREEDY_SPIN {
+                std::thread::yield_now();
             }
         }
     }
