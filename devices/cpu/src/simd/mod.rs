@@ -298,23 +298,27 @@ pub(crate) fn accumulate<S: Simd>(simd: S, sum: &mut Floats<S>, a: Floats<S>, b:
         ($features:literal, $vector:ty, $class:ident) => {{
             #[inline]
             #[target_feature(enable = $features)]
-            unsafe fn apply(sum: *mut $vector, a: *const $vector, b: *const $vector) {
-                // SAFETY: the caller gives three whole vectors, and this touches only registers.
+            fn apply(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+                // SAFETY: it touches only these registers.
                 unsafe {
-                    let mut value = sum.read_unaligned();
                     std::arch::asm!(
                         "vfmadd231ps {}, {}, {}",
-                        inout($class) value,
-                        in($class) a.read_unaligned(),
-                        in($class) b.read_unaligned(),
+                        inout($class) sum,
+                        in($class) a,
+                        in($class) b,
                         options(nomem, nostack, preserves_flags),
                     );
-                    sum.write_unaligned(value);
                 }
+                sum
             }
-            let (a, b) = (a.as_slice().as_ptr().cast(), b.as_slice().as_ptr().cast());
+            let sum = sum.as_mut_slice().as_mut_ptr().cast::<$vector>();
+            let a = a.as_slice().as_ptr().cast::<$vector>();
+            let b = b.as_slice().as_ptr().cast::<$vector>();
             // SAFETY: a token proves that its instructions exist, and its vectors are that wide.
-            unsafe { apply(sum.as_mut_slice().as_mut_ptr().cast(), a, b) }
+            unsafe {
+                let (a, b) = (a.read_unaligned(), b.read_unaligned());
+                sum.write_unaligned(apply(sum.read_unaligned(), a, b));
+            }
         }};
     }
     match simd.level() {
