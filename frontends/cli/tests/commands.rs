@@ -167,7 +167,7 @@ fn profile_prints_a_table_and_writes_its_files() {
 #[test]
 fn inspect_lists_tasks_with_their_addresses() {
     let (status, out, _) = stepwell(&zoo(), "inspect model.onnx --tasks");
-    let task = out.lines().find(|line| line.contains("MatMul 'logits'")).unwrap();
+    let task = out.lines().find(|line| line.contains("MatMul 'projected'")).unwrap();
     assert!(
         status == 0 && task.starts_with("      0      0      1") && task.contains("arena["),
         "{out}"

@@ -90,9 +90,9 @@ fn fold_columns(node: Composed<'_>) -> Result<Expr<'_>> {
     let Steps { strides, dilations, before, after } = Steps::read(node, taps)?;
     let (padded, reach, axes) =
         (image + before + after, (taps - 1) * dilations, image.shape().iota());
-    let places = padded.product().iota().reshape(padded);
-    let of_taps = places.slice_by(axes, axes * 0, reach + 1, dilations).flatten();
-    let of_windows = places.slice_by(axes, axes * 0, (padded - reach).max(0), strides).flatten();
+    let (places, corner) = (padded.product().iota().reshape(padded), axes.zeros(axes.shape()));
+    let of_taps = places.slice_by(axes, corner, reach + 1, dilations).flatten();
+    let of_windows = places.slice_by(axes, corner, (padded - reach).max(0), strides).flatten();
     let targets = (of_taps.unsqueeze(1) + of_windows).reshape(taps.product() * columns.dim(2));
 
     let planes = node.graph.list((columns.dim(0), columns.dim(1) / taps.product()));
