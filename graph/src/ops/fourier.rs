@@ -1,7 +1,7 @@
 //! Fourier transforms. The last axis of a signal has size 1 if it is real, and 2 if it is complex.
 
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
-use stepwell_components::{DType, Dims, Result, ensure};
+use stepwell_components::{DType, Dims, Result, elements, ensure};
 
 use super::rules::{self, data_then_indices, float_type, give, one};
 use super::view::steered_after_first;
@@ -64,7 +64,7 @@ impl Operator for Dft {
 }
 
 /// `(signals, step, length)` shows `[batch, time, parts]` as `[batch, frames, length, parts]`,
-/// with frames that start a step apart.
+/// with frames that start a step apart. Real signals may lack the last axis, as PyTorch exports them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frames;
 
@@ -79,14 +79,14 @@ impl Operator for Frames {
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
         let (shape, step, length) = (inputs[0].shape, inputs[1].integer()?, inputs[2].integer()?);
-        rules::rank("signals", shape, 3..=3)?;
+        rules::rank("signals", shape, 2..=3)?;
         ensure!(
             step > 0 && (1..=shape[1] as i64).contains(&length),
             Invalid,
             "cannot cut shape {shape:?} into frames of {length} that are {step} apart"
         );
         let frames = (shape[1] - length as usize) / step as usize + 1;
-        give(outputs, &[shape[0], frames, length as usize, shape[2]])
+        give(outputs, &[shape[0], frames, length as usize, elements(&shape[2..])])
     }
 
     fn reads(&self, input: usize) -> Reads {

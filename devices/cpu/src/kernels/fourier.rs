@@ -25,7 +25,11 @@ pub(super) fn register(backend: &mut Backend) {
 fn frames(resize: &mut Resize<'_>) -> Result {
     let (from, step) = (resize.input(0).strides(), resize.input(1).integer()? as usize);
     // A step so large that this saturates leaves one frame.
-    show(resize, &[from[0], from[1].saturating_mul(step), from[1], from[2]], 0)
+    show(
+        resize,
+        &[from[0], from[1].saturating_mul(step), from[1], from.get(2).map_or(1, |&part| part)],
+        0,
+    )
 }
 
 fn transform<T: Number>(resize: &mut Resize<'_>, op: Dft) -> Result {
