@@ -25,7 +25,7 @@ macro_rules! dispatch_dot {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::Avx2($simd) if is_x86_feature_detected!("avxvnni") => {
                 const $vnni: bool = true;
-                let work = ::std::convert::identity(
+                let work = $crate::simd::bytes::once(
                     #[inline(always)]
                     move || $body,
                 );
@@ -56,6 +56,13 @@ macro_rules! dispatch_dot {
     };
 }
 pub(crate) use dispatch_dot;
+
+/// Makes a closure `FnOnce` alone. Any other is called through a shim, which need not be inlined.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn once<R, F: FnOnce() -> R>(work: F) -> F {
+    work
+}
 
 /// Compiles `work` for all that the AVX2 token stands for, and AVX-VNNI.
 #[cfg(target_arch = "x86_64")]
