@@ -7,6 +7,7 @@ use stepwell_components::op::{Op, Operator, Reads};
 use stepwell_components::tap::Tap;
 use stepwell_components::{DType, Result, Tensor, elements};
 
+use crate::compose::Composer;
 use crate::ops::{Binary, LoopEntrance};
 use crate::{Graph, GraphBuilder, Node, Scope, ValueId};
 
@@ -158,11 +159,21 @@ impl Editor {
 
     /// Adds a node before the rule's, in its scope, and returns its first output.
     pub fn apply(&mut self, op: impl Into<Op>, inputs: &[ValueId]) -> Result<ValueId> {
-        let outputs = self.builder.push_unchecked(op, inputs)?;
+        self.build(|builder| Ok(builder.push_unchecked(op, inputs)?[0]))
+    }
+
+    /// Adds the nodes of a [formula](crate::compose) there.
+    pub fn compose<T>(&mut self, write: impl FnOnce(&Composer) -> Result<T>) -> Result<T> {
+        self.build(|builder| builder.compose(write))
+    }
+
+    fn build<T>(&mut self, add: impl FnOnce(&mut GraphBuilder) -> Result<T>) -> Result<T> {
+        let (first, result) = (self.graph().nodes.len(), add(&mut self.builder)?);
         self.producers.resize(self.graph().values.len(), None);
-        let position = self.graph().nodes.len() - 1;
-        outputs.iter().for_each(|output| self.producers[output.index()] = Some(position));
-        Ok(outputs[0])
+        for (position, node) in self.builder.graph.nodes.iter().enumerate().skip(first) {
+            node.outputs.iter().for_each(|output| self.producers[output.index()] = Some(position));
+        }
+        Ok(result)
     }
 
     /// Adds a constant.

@@ -15,6 +15,7 @@ mod ranks;
 mod simplify;
 mod softmax;
 mod weights;
+mod windows;
 
 pub use chains::{fuse_chains, fuse_tails};
 pub use editor::Editor;
@@ -40,6 +41,14 @@ pub fn optimize(graph: &mut Graph, host: Target<'_>) -> Result {
             }
         }
         activations::fuse(editor, node, &ranks)
+    })?;
+    graph.rewrite(|editor, node| {
+        for rule in [windows::absorb_padding, windows::untranspose] {
+            if let Some(plain) = rule(editor, node)? {
+                return Ok(Some(plain));
+            }
+        }
+        Ok(None)
     })?;
     graph.rewrite(conv::absorb_affine)?;
     simplify(graph, host)

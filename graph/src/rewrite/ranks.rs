@@ -1,7 +1,7 @@
 //! What is certain about each value's rank before any shape is known.
 
 use crate::ops::{Binary, Cast, Compare, Concat, Conv, Expand, MatMul, Reshape};
-use crate::ops::{Slice, Softmax, Transpose, Unary, Where};
+use crate::ops::{Gather, Pad, Slice, Softmax, SplitPart, Tile, Transpose, Unary, Where};
 use crate::{Graph, Node, ValueId};
 
 /// A lower bound on a rank.
@@ -38,8 +38,19 @@ impl Ranks {
         if op.is::<Binary>() || op.is::<Compare>() || op.is::<Where>() {
             return all().reduce(Rank::broadcast);
         }
-        if op.is::<Unary>() || op.is::<Cast>() || op.is::<Slice>() || op.is::<Softmax>() {
+        let keeps_shape = op.is::<Unary>() || op.is::<Cast>() || op.is::<Softmax>();
+        if keeps_shape
+            || op.is::<Slice>()
+            || op.is::<SplitPart>()
+            || op.is::<Pad>()
+            || op.is::<Tile>()
+        {
             return Some(first);
+        }
+        if op.is::<Gather>() {
+            let indices = self.of(node.inputs[1]);
+            let least = first.least.saturating_sub(1) + indices.least;
+            return Some(Rank { least, exact: first.exact && indices.exact });
         }
         if op.is::<Concat>() || op.is::<Conv>() {
             return all().take(2).max_by_key(|rank| (rank.exact, rank.least));

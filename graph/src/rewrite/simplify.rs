@@ -12,12 +12,15 @@ use stepwell_components::{DType, Dims, Result, Tensor, byte_size, catch_panic, e
 
 use super::Editor;
 use super::weights::swaps_axes;
-use crate::ops::{Binary, Cast, Concat, Dequantize, Identity, Merge, Unary};
+use crate::ops::{Binary, Cast, Concat, Dequantize, Gather, Identity, Merge, Unary};
 use crate::{Graph, Node, Scope, Target, ValueId};
 
 /// Folding may make a constant this many bytes larger than its inputs. A larger result, such as
 /// a fill or a mask, is cheaper to compute on each step than to keep.
 const FOLD_GROWTH: usize = 64 << 10;
+
+/// The same for a gather, such as that of a table of position biases, which is slow to repeat.
+const GATHER_GROWTH: usize = 4 << 20;
 
 /// One pass may make this many bytes, and this many more for each byte of the graph's constants.
 /// What is past that is computed by steps, under their limits.
@@ -167,7 +170,8 @@ fn fold(
     let mut shapes = Shapes::new();
     node.op.infer(&inputs, &mut shapes)?;
 
-    let limit = values.iter().flatten().map(|value| value.byte_size()).sum::<usize>() + FOLD_GROWTH;
+    let growth = if node.op.is::<Gather>() { GATHER_GROWTH } else { FOLD_GROWTH };
+    let limit = values.iter().flatten().map(|value| value.byte_size()).sum::<usize>() + growth;
     // Weights that no product reads as codes would be widened, and packed, on every step.
     let limit = if node.op.is::<Dequantize>() { usize::MAX } else { limit };
     let mut outputs = Vec::new();

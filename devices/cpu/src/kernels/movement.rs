@@ -9,6 +9,7 @@ use stepwell_graph::ops::{
     Triangle, rules,
 };
 
+use super::view::show;
 use crate::copy::{BoxCopy, Side, launch_boxes, launch_copy};
 use crate::elementwise::scalar::Number;
 
@@ -204,6 +205,9 @@ fn pad(resize: &mut Resize<'_>, mode: PadMode) -> Result {
         (resize.accept(0), resize.output(0).shape, Pad::resolve(resize.inputs())?);
     if shape.contains(&0) {
         return Ok(());
+    }
+    if pads.iter().all(|&pads| pads == (0, 0)) {
+        return show(resize, &input.strides(), 0);
     }
     let layout = Layout::packed(shape, &input.layout.order(input.shape));
     let (from, to) = (input.strides(), layout.strides(shape));
