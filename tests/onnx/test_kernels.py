@@ -132,6 +132,79 @@ def grouped_conv(rng):
     return case
 
 
+def depthwise_conv(rng):
+    case, channels = Case(atol=1e-4), pick(rng, 2, 3, 19)
+    sizes = pick(rng, [301], [23, 29], [7, 9, 11])
+    rank, data = len(sizes), image(rng, case, floats(rng, 2, channels, *sizes))
+    weights = either(rng, floats(rng, channels, 1, *rng.integers(1, 4, rank)))
+    steps = {"dilations": rng.integers(1, 3, rank), "strides": [pick(rng, 1, 1, 2)] * rank}
+    bias, pads = pick(rng, floats(rng, channels), None), rng.integers(0, 3, 2 * rank)
+    result = case.add("Conv", data, weights, bias, group=channels, pads=pads, **steps)
+    scale, shift = (Fed(floats(rng, *pick(rng, [], [channels] + [1] * rank))) for _ in range(2))
+    case.add("Add", case.add("Mul", result, scale), shift)
+    return case
+
+
+def padded_conv(rng):
+    """A padding before a convolution, as TensorFlow exports it, and near misses."""
+    case, rank = Case(atol=1e-4), pick(rng, 1, 2)
+    pads = rng.integers(pick(rng, 0, 0, -1), 3, (2, rank + 2))
+    pads[:, 0], pads[:, 1] = 0, pick(rng, 0, 0, 0, 1)
+    order = pick(rng, [0, *range(2, rank + 2), 1], [*range(rank + 2)])
+    data = floats(rng, 2, 3, *rng.integers(6, 12, rank)).transpose(order)
+    fill, mode = np.float32(pick(rng, 0, 0, 0, 1)), pick(rng, "constant", "constant", "edge")
+    padded = case.add("Pad", Fed(data.copy()), pads[:, order].ravel(), fill, mode=mode)
+    if order[1] != 1:
+        padded = case.add("Transpose", padded, perm=np.argsort(order))
+    own = pick(rng, {}, {"pads": rng.integers(0, 2, 2 * rank)}, {"auto_pad": "SAME_UPPER"})
+    weights = floats(rng, 5, 3 + pads[:, 1].sum(), *rng.integers(1, 4, rank))
+    case.add("Conv", padded, weights, strides=rng.integers(1, 3, rank), **own)
+    return case
+
+
+def transposed_conv(rng):
+    case, rank, groups = Case(atol=1e-4), pick(rng, 1, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
+    strides = rng.integers(1, 4, rank)
+    taps = strides * rng.integers(1, 4, rank) + pick(rng, 0, 0, 0, 1)
+    inputs, outputs = groups * pick(rng, 1, 5, 40), pick(rng, 1, 3, 20)
+    data = image(rng, case, floats(rng, pick(rng, 1, 2), inputs, *rng.integers(5, 9, rank)))
+    weights = either(rng, floats(rng, inputs, outputs, *taps, scale=0.2))
+    attributes = {"strides": strides, "group": groups, "pads": rng.integers(0, 3, 2 * rank)}
+    attributes |= pick(rng, {}, {}, {"output_padding": strides - 1}, {"dilations": [2] * rank})
+    bias = pick(rng, None, floats(rng, groups * outputs))
+    case.add("ConvTranspose", data, weights, bias, **attributes)
+    return case
+
+
+def softmax(rng):
+    case, shape = Case(), [pick(rng, 1, 3), *rng.permutation([pick(rng, 2, 21, 49), 19, 31])]
+    data = floats(rng, *shape, scale=pick(rng, 1, 40))
+    op = pick(rng, "Softmax", "LogSoftmax")
+    case.add(op, image(rng, case, data), axis=int(rng.integers(4)))
+    return case
+
+
+def attention(rng):
+    """Spelled out, at sizes around those of vectors, tiles and blocks, with each kind of mask."""
+    case, depth, width = Case(), pick(rng, 1, 7, 64), pick(rng, 1, 9, 64)
+    queries, keys = pick(rng, 1, 4, 17, 49, 130), pick(rng, 1, 7, 120, 121, 300)
+    query, key, value = (
+        case.add("Transpose", Fed(floats(rng, 2, rows, 3, columns)), perm=order)
+        for rows, columns, order in (
+            (queries, depth, [0, 2, 1, 3]),
+            (keys, depth, [0, 2, 3, 1]),
+            (keys, width, [0, 2, 1, 3]),
+        )
+    )
+    scores = case.add("Mul", case.add("MatMul", query, key), np.float32(pick(rng, 0.1, 0.5)))
+    if shape := pick(rng, (), (2, 1, 1, keys), (queries, keys), (3, queries, 1)):
+        mask = floats(rng, *shape)
+        mask[..., : pick(rng, 0, shape[-1] - 1)] = -np.inf
+        scores = case.add("Add", scores, Fed(mask))
+    case.add("MatMul", case.add("Softmax", scores), value)
+    return case
+
+
 def large(rng):
     """Sizes at which kernels split their work, with ties and ragged ends."""
     case, shape = Case(atol=1e-3), rng.permutation([pick(rng, 1, 3), pick(rng, 37, 301), 611])
@@ -160,7 +233,7 @@ def fourier(rng):
     one_sided, length = pick(rng, 0, int(parts == 1)), pick(rng, 1, 7, 16, 30, 37)
     if rng.integers(2):
         window, step = pick(rng, None, floats(rng, length)), np.int64(pick(rng, 1, 9))
-        signal = Fed(floats(rng, 2, 100, parts))
+        signal = Fed(floats(rng, 2, 100, *pick(rng, [parts], [] if parts == 1 else [2])))
         case.add("STFT", signal, step, window, np.int64(length), onesided=one_sided)
         return case
     signal, axis = Fed(floats(rng, 3, 12, 17, parts)), np.int64(pick(rng, 1, -2))
@@ -172,7 +245,11 @@ def fourier(rng):
 
 
 @pytest.mark.parametrize(
-    "make", [resize, top_k, einsum, recurrent, pool, grouped_conv, large, fourier]
+    "make",
+    [
+        *(resize, top_k, einsum, recurrent, pool, grouped_conv, padded_conv, transposed_conv),
+        *(depthwise_conv, softmax, attention, large, fourier),
+    ],
 )
 def test_agrees_with_onnxruntime(make, tmp_path):
     assert disagreements(tmp_path, make, 120) == {}

@@ -25,6 +25,14 @@ impl<'a, T> Matrix<'a, T> {
         Self { first: data.as_mut_ptr(), rows, columns, stride: columns, borrow: PhantomData }
     }
 
+    /// The same for at least one row, with rows that start `stride` apart.
+    #[inline]
+    pub(crate) fn strided(data: &'a mut [T], [rows, columns]: [usize; 2], stride: usize) -> Self {
+        let reach = (rows - 1).checked_mul(stride).and_then(|start| start.checked_add(columns));
+        assert!(reach.is_some_and(|reach| reach <= data.len()) && (rows == 1 || columns <= stride));
+        Self { first: data.as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
+    }
+
     #[inline]
     pub(crate) fn rows(&self) -> usize {
         self.rows
@@ -50,6 +58,11 @@ impl<'a, T> Matrix<'a, T> {
         assert!(row < self.rows);
         // SAFETY: the row is inside the rectangle, which `self` borrows exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.columns) }
+    }
+
+    #[inline]
+    pub(crate) fn reborrow(&mut self) -> Matrix<'_, T> {
+        Matrix { borrow: PhantomData, ..*self }
     }
 
     #[inline]
@@ -81,6 +94,9 @@ impl<'a, T> Matrix<'a, T> {
 /// Part `index` of `length` items cut into `parts` runs that differ by at most one.
 #[inline]
 pub(crate) fn share(length: usize, parts: usize, index: usize) -> Range<usize> {
+    if parts == 1 {
+        return 0..length;
+    }
     let (each, extra) = (length / parts, length % parts);
     let start = |index: usize| index * each + index.min(extra);
     start(index)..start(index + 1)

@@ -76,6 +76,24 @@ fn batch_norm_goes_into_the_weights_of_a_convolution() {
 }
 
 #[test]
+fn a_padding_and_a_transposed_convolution_become_plain_convolutions() {
+    let block = function(|builder, x| {
+        let [down, up] = [[5, 3, 3], [5, 2, 4]].map(|shape| builder.constant(noise(&shape, 1)));
+        let (pads, zero) = (builder.integers(&[0, 0, 1, 0, 0, 2]), builder.scalar(0f32));
+        let padded = builder.apply(ops::Pad(ops::PadMode::Constant), &[x, pads, zero])?;
+        let window = ops::Window { strides: vec![2], ..Default::default() };
+        let short =
+            builder.apply(ops::Conv { window: window.clone(), groups: 1 }, &[padded, down])?;
+        let (output_padding, output_shape) = (vec![], vec![]);
+        builder.apply(
+            ops::ConvTranspose { window, groups: 1, output_padding, output_shape },
+            &[short, up],
+        )
+    });
+    assert_fuses(block, &[&noise(&[2, 3, 9], 3)], &["Conv", "Conv", "Export"]);
+}
+
+#[test]
 fn grouped_query_attention_is_one_kernel_and_zeroes_a_fully_masked_row() {
     let mut builder = GraphBuilder::new();
     let query = builder.input("query", DType::F32, ["b", "h", "q", "d"]);

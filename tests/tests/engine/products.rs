@@ -46,10 +46,15 @@ fn engines() -> impl Iterator<Item = Engine> {
 #[test]
 fn constant_weights_are_as_accurate_as_the_plain_product() {
     type Change = fn(usize, usize, f32) -> f32;
-    let cases: [(&str, Change, Change); 7] = [
+    let cases: [(&str, Change, Change); 8] = [
         ("noise", |_, _, x| x, |_, _, w| w),
         ("positive rows", |_, _, x| x.max(0.0), |_, _, w| w / 50.0),
         ("positive operands", |_, _, x| x + 5.0, |_, _, w| w + 1.0),
+        (
+            "sparse rows",
+            |row, k, x| if row % 3 > 0 && k % 11 != row % 11 { 0.0 } else { x },
+            |_, _, w| w,
+        ),
         ("outliers", |_, k, x| if k % 97 == 5 { x * 1e3 } else { x }, |_, _, w| w),
         ("f16", |_, _, x| x, |_, _, w| f16::from_f32(w / 8.0).into()),
         ("bf16", |_, _, x| x, |_, _, w| bf16::from_f32(w).into()),
@@ -154,7 +159,10 @@ fn a_row_does_not_depend_on_its_neighbours_or_on_the_threads() {
         let weights = builder.constant(noise(&[1000, 161], 1));
         builder.apply(ops::MatMul, &[x, weights])
     });
-    let (model, batch) = (Engine::new().model(layer), noise(&[301, 1000], 2));
+    // Sparse rows are multiplied another way, and break up the tiles of the others.
+    let batch =
+        matrix([301, 1000], 2, |row, k, x| if row % 7 == 1 && k % 20 > 0 { 0.0 } else { x });
+    let model = Engine::new().model(layer);
     let on = |threads, x: &Tensor| {
         let options = SessionOptions { threads: Some(threads), ..Default::default() };
         run(&mut model.session_with(options).unwrap(), &[x]).remove(0)
@@ -273,6 +281,39 @@ fn finishing_in_registers_changes_no_bit() {
             for [fused, plain] in fused_and_not(&block, &[&noise(shape, 0)]) {
                 assert!(fused == plain, "{head:?} with {last:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn attention_that_zeroes_bad_weights_still_passes_on_a_bad_value() {
+    let inputs = ["query", "key", "value", "mask"].map(|name| (name, DType::F32));
+    let attention = graph(inputs, |builder, operands| {
+        let [query, key, value, mask] =
+            operands.map(|operand| builder.apply(Transpose::To(vec![0, 1]), &[operand]).unwrap());
+        let scores = builder.apply(ops::MatMul, &[query, key])?;
+        let masked = builder.apply(Binary::Add, &[scores, mask])?;
+        let weights =
+            builder.apply(ops::Softmax { lane: Lane::Along(-1), log: false }, &[masked])?;
+        let (is_nan, zero) =
+            (builder.apply(ops::Compare::NotEqual, &[weights, weights])?, builder.scalar(0f32));
+        let guarded = builder.apply(ops::Where, &[is_nan, zero, weights])?;
+        Ok(vec![builder.apply(ops::MatMul, &[guarded, value])?])
+    });
+    let mask = matrix([20, 90], 0, |row, key, x| match (row, key) {
+        (3, _) => f32::NEG_INFINITY,
+        (5, 80) => f32::NAN,
+        _ => x,
+    });
+    let value =
+        matrix([90, 8], 3, |key, column, x| if (key, column) == (7, 2) { f32::NAN } else { x });
+    let operands = [&noise(&[20, 8], 1), &noise(&[8, 90], 2), &value, &mask];
+    for [fused, plain] in fused_and_not(&attention, &operands) {
+        for (got, wanted) in values(&fused).iter().zip(values(&plain)) {
+            assert!(
+                got.is_nan() && wanted.is_nan() || (got - wanted).abs() < 1e-5,
+                "{got} for {wanted}"
+            );
         }
     }
 }

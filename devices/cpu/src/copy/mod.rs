@@ -10,7 +10,7 @@ use stepwell_components::kernel::Resize;
 use stepwell_components::task::Io;
 use stepwell_components::{ALIGNMENT, Dims, Layout, Result, elements};
 
-pub(crate) use self::rectangle::{FASTEST, copy_rectangle};
+pub(crate) use self::rectangle::{FASTEST, copy_rectangle, transpose_floats};
 use crate::nest::Nest;
 
 /// Evaluates `$body` with `$T` naming the unsigned integer of `$size` bytes.

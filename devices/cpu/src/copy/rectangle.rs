@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::InstructionSet;
+use crate::matrix::Matrix;
 use crate::nest::Grid;
 use crate::simd::bytes::{BLOCK_BYTES, Block, interleave_blocks};
 use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, dispatch, read, splat, write};
@@ -39,12 +40,13 @@ fn rearrange<T: Pod>(
     columns: usize,
 ) {
     let transposes = from.down == 1 && from.across > 1 && to.across == 1 && rows >= SHORT;
-    if transposes && to.down == columns && (2..=4).contains(&columns) {
+    if transposes && to.down == columns && matches!(columns, 2..=4 | 8) {
         let target = &mut target[to.first..][..rows * columns];
         dispatch!(FASTEST, _simd => match columns {
             2 => interleave::<T, 2>((source, from), target),
             3 => interleave::<T, 3>((source, from), target),
-            _ => interleave::<T, 4>((source, from), target),
+            4 => interleave::<T, 4>((source, from), target),
+            _ => interleave::<T, 8>((source, from), target),
         });
     } else if columns < SHORT && rows > SHORT {
         // Rows this short cost more to start than to copy, so it goes down the columns.
@@ -53,8 +55,9 @@ fn rearrange<T: Pod>(
             copy_rows((source, from), (target, to), columns, BAND.min(rows - top));
         }
     } else if transposes && size_of::<T>() == 4 {
-        let (source, target) = ((cast_slice(source), from), (cast_slice_mut(target), to));
-        dispatch!(FASTEST, simd => transpose(simd, source, target, rows, columns));
+        let target =
+            &mut Matrix::strided(cast_slice_mut(&mut target[to.first..]), [rows, columns], to.down);
+        transpose_floats(*FASTEST, (cast_slice(source), from), target);
     } else if transposes && size_of::<T>() < 4 {
         let side = BLOCK_BYTES / size_of::<T>();
         let (height, width) = (rows - rows % side, columns - columns % side);
@@ -96,40 +99,68 @@ fn pick_every<T: Pod, const N: usize>(source: &[T], target: &mut [T]) {
     }
 }
 
-/// Copies from contiguous columns to contiguous rows, a square of vectors at a time.
-#[inline(always)]
-fn transpose<S: Simd>(
-    simd: S,
-    (source, from): (&[f32], Grid),
-    (target, to): (&mut [f32], Grid),
-    rows: usize,
-    columns: usize,
+/// Fills `target` from contiguous columns, a square of vectors at a time.
+pub(crate) fn transpose_floats(
+    isa: InstructionSet,
+    source: (&[f32], Grid),
+    target: &mut Matrix<'_>,
 ) {
-    let lanes = Floats::<S>::LEN;
+    dispatch!(isa, simd => transpose(simd, source, target));
+}
+
+#[inline(always)]
+fn transpose<S: Simd>(simd: S, (source, from): (&[f32], Grid), target: &mut Matrix<'_>) {
+    let (lanes, rows, columns) = (Floats::<S>::LEN, target.rows(), target.columns());
     for band in (0..rows).step_by(BAND) {
         for left in (0..columns).step_by(lanes) {
             for top in (band..rows.min(band + BAND)).step_by(lanes) {
-                let (height, width) = (lanes.min(rows - top), lanes.min(columns - left));
-                let mut square = [splat(simd, 0.0); MAX_LANES];
-                for (column, vector) in square[..lanes].iter_mut().enumerate() {
-                    if column < width {
-                        *vector = read(simd, source, from.at(top, left + column).first, height);
-                    }
-                }
-                // Each round moves one bit of an element's place from its lane to its vector.
-                for _ in 0..lanes.ilog2() {
-                    let before = square;
-                    for pair in 0..lanes / 2 {
-                        (square[2 * pair], square[2 * pair + 1]) =
-                            before[pair].interleave(before[pair + lanes / 2]);
-                    }
-                }
-                for (row, &vector) in square[..lanes].iter().enumerate() {
-                    if row < height {
-                        write(simd, vector, target, to.at(top + row, left).first, width);
-                    }
+                let (bottom, right) = (rows.min(top + lanes), columns.min(left + lanes));
+                let source = (source, from.at(top, left));
+                // Whole squares get code of their own, with no test for each vector.
+                if (bottom, right) == (top + lanes, left + lanes) {
+                    transpose_square(
+                        simd,
+                        source,
+                        target.part(top..bottom, left..right),
+                        [lanes; 2],
+                    );
+                } else {
+                    transpose_square(
+                        simd,
+                        source,
+                        target.part(top..bottom, left..right),
+                        [bottom - top, right - left],
+                    );
                 }
             }
+        }
+    }
+}
+
+#[inline(always)]
+fn transpose_square<S: Simd>(
+    simd: S,
+    (source, from): (&[f32], Grid),
+    mut target: Matrix<'_>,
+    [height, width]: [usize; 2],
+) {
+    let (lanes, mut square) = (Floats::<S>::LEN, [splat(simd, 0.0); MAX_LANES]);
+    for (column, vector) in square[..lanes].iter_mut().enumerate() {
+        if column < width {
+            *vector = read(simd, source, from.at(0, column).first, height);
+        }
+    }
+    // Each round moves one bit of an element's place from its lane to its vector.
+    for _ in 0..lanes.ilog2() {
+        let before = square;
+        for pair in 0..lanes / 2 {
+            (square[2 * pair], square[2 * pair + 1]) =
+                before[pair].interleave(before[pair + lanes / 2]);
+        }
+    }
+    for (row, &vector) in square[..lanes].iter().enumerate() {
+        if row < height {
+            write(simd, vector, target.row(row), 0, width);
         }
     }
 }
@@ -212,11 +243,12 @@ mod tests {
             (0..rows * columns).map(|index| 0x7F80_0001 + index as u32).collect();
         for isa in InstructionSet::available() {
             let mut target = vec![0u32; rows * columns];
-            let (from, to) = (
-                (cast_slice(&source), Grid::dense(rows).transposed()),
-                (cast_slice_mut(&mut target), Grid::dense(columns)),
+            let from = (cast_slice(&source), Grid::dense(rows).transposed());
+            transpose_floats(
+                isa,
+                from,
+                &mut Matrix::new(cast_slice_mut(&mut target), rows, columns),
             );
-            dispatch!(isa, simd => transpose(simd, from, to, rows, columns));
             assert!(
                 (0..rows * columns)
                     .all(|index| target[index] == source[index % columns * rows + index / columns])
@@ -229,7 +261,7 @@ mod tests {
         fn check<T: Pod + PartialEq>(value: fn(usize) -> T) {
             let source: Vec<T> = (0..100_000).map(value).collect();
             for (rows, columns) in
-                [(2, 1500), (3, 70), (70, 2), (70, 3), (70, 4), (70, 5), (83, 37)]
+                [(2, 1500), (3, 70), (70, 2), (70, 3), (70, 4), (70, 5), (70, 8), (83, 37)]
             {
                 for (down, across) in [(1, rows), (1, rows + 3), (3 * columns, 2), (1, 0)] {
                     let (from, mut target) =

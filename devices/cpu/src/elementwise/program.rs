@@ -3,7 +3,7 @@
 
 use std::mem::MaybeUninit;
 
-use stepwell_graph::ops::{Chain, Link, Term};
+use stepwell_graph::ops::{Binary, Chain, Link, Term};
 
 use super::routines::{self, Patch, Plane, Routine, Routines};
 use crate::InstructionSet;
@@ -40,8 +40,17 @@ enum Source {
 struct Step {
     routine: Routine,
     link: Link,
-    sources: [Source; 2],
+    sources: [Source; 3],
     register: usize,
+}
+
+/// What is added to the product, if the last two `links` are a product and a sum with it.
+fn addend(links: &[Link]) -> Option<Term> {
+    let &[.., Link::Binary(Binary::Mul, ..), Link::Binary(Binary::Add, a, b)] = links else {
+        return None;
+    };
+    let product = Term::Result(links.len() - 2);
+    ((a == product) != (b == product)).then_some(if a == product { b } else { a })
 }
 
 /// A chain, ready to run.
@@ -53,11 +62,11 @@ pub(crate) struct Program {
 
 impl Program {
     pub(crate) fn new(isa: InstructionSet, Chain(links): &Chain) -> Self {
-        let (mut steps, mut cycles) = (Vec::<Step>::new(), 0);
+        let (mut steps, mut registers, mut cycles) = (Vec::<Step>::new(), Vec::new(), 0);
         for (position, &link) in links.iter().enumerate() {
             let source = |term| match term {
                 Term::Input(input) => Source::Input(input),
-                Term::Result(earlier) => Source::Register(steps[earlier].register),
+                Term::Result(earlier) => Source::Register(registers[earlier]),
             };
             let is_read_later = |earlier| {
                 links[position + 1..]
@@ -66,14 +75,28 @@ impl Program {
             };
             let is_free = |&register: &usize| {
                 !(0..position)
-                    .any(|earlier| steps[earlier].register == register && is_read_later(earlier))
+                    .any(|earlier| registers[earlier] == register && is_read_later(earlier))
             };
             let register = (0..)
                 .find(is_free)
                 .filter(|&free| free < REGISTERS)
                 .expect("a chain fits the registers");
             let Routines { patch: routine, cycles: cost, .. } = routines::select(&link);
-            steps.push(Step { routine, link, sources: link.terms().map(source), register });
+            let [a, b] = link.terms().map(source);
+            let step = match addend(&links[..=position]).filter(|_| !is_read_later(position - 1)) {
+                Some(addend) => {
+                    let [a, b, _] = steps.pop().expect("the product has a step").sources;
+                    Step {
+                        routine: routines::multiply_add,
+                        link,
+                        sources: [a, b, source(addend)],
+                        register,
+                    }
+                }
+                None => Step { routine, link, sources: [a, b, b], register },
+            };
+            steps.push(step);
+            registers.push(register);
             cycles += cost;
         }
         Self { isa, steps, cycles }

@@ -8,7 +8,7 @@ use stepwell_graph::ops::{Binary, Link, Unary};
 use super::scalar::Number;
 use crate::InstructionSet;
 use crate::simd::{Floats, Select, Simd, SimdBase, SimdFloat};
-use crate::simd::{dispatch, for_each_vector, load, math, splat, store, with_token};
+use crate::simd::{at_most, dispatch, for_each_vector, load, math, splat, store, with_token};
 
 /// An operand: rows that are `stride` apart, each contiguous or else one value repeated.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub(super) struct Patch {
     pub columns: usize,
     pub result: *mut f32,
     pub stride: usize,
-    pub operands: [Plane; 2],
+    pub operands: [Plane; 3],
 }
 
 /// # Safety
@@ -36,7 +36,7 @@ pub(super) type Routine = unsafe fn(InstructionSet, &Link, &Patch);
 /// As for [`Routine`].
 #[inline(always)]
 unsafe fn map<S: Simd>(simd: S, patch: &Patch, function: impl Fn(Floats<S>) -> Floats<S>) {
-    let &Patch { rows, columns, result, stride, operands: [x, _] } = patch;
+    let &Patch { rows, columns, result, stride, operands: [x, ..] } = patch;
     for row in 0..rows {
         // SAFETY: every access is within `columns` of the start of a row of the patch.
         unsafe {
@@ -53,6 +53,32 @@ unsafe fn map<S: Simd>(simd: S, patch: &Patch, function: impl Fn(Floats<S>) -> F
     }
 }
 
+/// Fills `$patch` with `$function` of the planes, in a loop of its own for each choice of those that
+/// repeat. The function that it stands in must have the contract of a [`Routine`].
+macro_rules! by_repeats {
+    ($S:ty, $simd:ident, $patch:ident, $function:expr, [$next:ident $(, $rest:ident)*] $($known:tt)*) => {
+        if $next.repeats {
+            by_repeats!($S, $simd, $patch, $function, [$($rest),*] $($known)* $next true)
+        } else {
+            by_repeats!($S, $simd, $patch, $function, [$($rest),*] $($known)* $next false)
+        }
+    };
+    ($S:ty, $simd:ident, $patch:ident, $function:expr, [] $($plane:ident $repeats:literal)+) => {{
+        let &Patch { rows, columns, result, stride, .. } = $patch;
+        for row in 0..rows {
+            // SAFETY: every access is within `columns` of the start of a row of the patch.
+            unsafe {
+                let to = result.add(row * stride);
+                $(let $plane = $plane.first.add(row * $plane.stride);)+
+                for_each_vector!($S, columns, |at, count| {
+                    $(let $plane = if $repeats { splat($simd, *$plane) } else { load($simd, $plane.add(at), count) };)+
+                    store($simd, $function($($plane),+), to.add(at), count);
+                });
+            }
+        }
+    }};
+}
+
 /// # Safety
 /// As for [`Routine`].
 #[inline(always)]
@@ -61,31 +87,26 @@ unsafe fn zip<S: Simd>(
     patch: &Patch,
     function: impl Fn(Floats<S>, Floats<S>) -> Floats<S>,
 ) {
-    let &Patch { rows, columns, result, stride, operands: [a, b] } = patch;
-    macro_rules! rows {
-        ($a_repeats:literal, $b_repeats:literal) => {
-            for row in 0..rows {
-                // SAFETY: every access is within `columns` of the start of a row of the patch.
-                unsafe {
-                    let to = result.add(row * stride);
-                    let (a, b) = (a.first.add(row * a.stride), b.first.add(row * b.stride));
-                    for_each_vector!(S, columns, |at, count| {
-                        let a =
-                            if $a_repeats { splat(simd, *a) } else { load(simd, a.add(at), count) };
-                        let b =
-                            if $b_repeats { splat(simd, *b) } else { load(simd, b.add(at), count) };
-                        store(simd, function(a, b), to.add(at), count);
-                    });
-                }
-            }
-        };
+    let [a, b, _] = patch.operands;
+    by_repeats!(S, simd, patch, function, [a, b]);
+}
+
+/// The routine of a product and the sum after it. It rounds twice, as the two would.
+///
+/// # Safety
+/// As for [`Routine`].
+pub(super) unsafe fn multiply_add(isa: InstructionSet, _: &Link, patch: &Patch) {
+    #[inline(always)]
+    unsafe fn on_patch<S: Simd>(simd: S, patch: &Patch) {
+        let [a, b, c] = patch.operands;
+        by_repeats!(S, simd, patch, a_times_b_plus_c::<S>, [a, b, c]);
     }
-    match (a.repeats, b.repeats) {
-        (false, false) => rows!(false, false),
-        (false, true) => rows!(false, true),
-        (true, false) => rows!(true, false),
-        (true, true) => rows!(true, true),
+    #[inline(always)]
+    fn a_times_b_plus_c<S: Simd>(a: Floats<S>, b: Floats<S>, c: Floats<S>) -> Floats<S> {
+        a * b + c
     }
+    // SAFETY: the caller keeps the contract of `Routine`.
+    dispatch!(isa, simd => unsafe { on_patch(simd, patch) })
 }
 
 /// The routine of operators that have no vector form.
@@ -97,7 +118,7 @@ unsafe fn by_element(_: InstructionSet, link: &Link, patch: &Patch) {
         // SAFETY: every access is within `columns` of the start of a row of the patch.
         unsafe {
             let to = patch.result.add(row * patch.stride);
-            let [a, b] = patch
+            let [a, b, _] = patch
                 .operands
                 .map(|plane| (plane.first.add(row * plane.stride), usize::from(!plane.repeats)));
             for column in 0..patch.columns {
@@ -225,7 +246,7 @@ pub(super) fn select(link: &Link) -> Routines {
             }
             Unary::HardSigmoid(..) => {
                 routine!(2, map, Link::Unary(Unary::HardSigmoid(alpha, beta), _), |simd, x| {
-                    math::min::<S>(math::relu(simd, x.mul_add(alpha, beta)), splat(simd, 1.0))
+                    at_most(simd, math::relu(simd, x.mul_add(alpha, beta)), 1.0)
                 })
             }
             Unary::HardSwish => {

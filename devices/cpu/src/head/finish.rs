@@ -7,7 +7,7 @@ use stepwell_graph::ops::{Binary, Chain, Link, Term, Unary};
 
 use crate::elementwise::program::Operand;
 use crate::matrix::Matrix;
-use crate::simd::{Floats, Select, Simd, SimdBase, load, prefetch, splat, store};
+use crate::simd::{Floats, Simd, SimdBase, at_least, at_most, load, prefetch, store};
 
 const MOST_ADDENDS: usize = 2;
 
@@ -126,11 +126,9 @@ impl Finish<'_> {
             }
         }
         if let Some([low, high]) = self.bounds {
-            let (low, high) = (splat(simd, low), splat(simd, high));
             for row in 0..ROWS {
                 for sum in &mut sums[row] {
-                    let raised = sum.simd_lt(low).select(low, *sum);
-                    *sum = high.simd_lt(raised).select(high, raised);
+                    *sum = at_most(simd, at_least(simd, *sum, low), high);
                 }
             }
         }

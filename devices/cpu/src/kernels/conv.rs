@@ -10,7 +10,7 @@ use stepwell_components::{Dims, Layout, Result, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{AxisWindow, Conv};
 
-use self::image::Image;
+pub(super) use self::image::Image;
 use super::window::Geometry;
 use super::{depthwise, winograd};
 use crate::InstructionSet;
@@ -82,8 +82,11 @@ impl Head for ConvHead {
                 }
             }
             Filters::Plain(weights) if is_depthwise(&self.op, filter) => {
-                let (geometry, filter) =
-                    (Geometry::new(&windows)?, (packing, weights.clone(), has_bias));
+                let geometry = Geometry::new(&windows)?;
+                if depthwise::planar::suits(resize, &geometry) {
+                    return Ok(depthwise::planar::plan(isa, resize, shape, (geometry, has_bias)));
+                }
+                let filter = (packing, weights.clone(), has_bias);
                 return Ok(depthwise::plan(isa, resize, shape, geometry, filter));
             }
             _ => {}

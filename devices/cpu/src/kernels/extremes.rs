@@ -9,7 +9,8 @@ use super::reduce::{Span, fold_lane};
 use crate::InstructionSet;
 use crate::elementwise::scalar::Number;
 use crate::simd::{
-    Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, dispatch, for_each_vector, math, read,
+    Floats, MAX_LANES, Select, Simd, SimdBase, SimdFloat, SimdMask, dispatch, for_each_vector,
+    math, read,
 };
 
 pub(super) fn kernel(
@@ -39,8 +40,8 @@ fn plan<T: Number>(
     let (input, results) = (resize.input(0), elements(resize.output(0).shape));
     let (shape, axis) = (input.shape, rules::axis(op.axis, input.shape.len())?);
     let mut span = Span::along(shape, axis);
-    // Lanes that are contiguous stay so, as the channels of a convolution's result are.
-    if input.strides()[axis] == 1 {
+    // Contiguous lanes stay so, unless they are short and many could lie side by side.
+    if input.strides()[axis] == 1 && (span.length >= 4 * MAX_LANES || span.inner < MAX_LANES) {
         let order: Vec<_> = (0..shape.len()).filter(|&other| other != axis).chain([axis]).collect();
         resize.require(0, Layout::packed(shape, &order));
         span.inner = 1;

@@ -1,10 +1,13 @@
 //! Kernels that pick elements by index.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::task::Io;
-use stepwell_components::{DType, Dims, Error, Result, Tensor, dense_strides, elements, error};
+use stepwell_components::{
+    DType, Dims, Error, Layout, Result, Tensor, dense_strides, elements, error,
+};
 use stepwell_graph::ops::{Gather, GatherElements, GatherNd, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
@@ -111,7 +114,7 @@ fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<
             return show(resize, &strides, offset);
         }
         let (count, dtype) = (elements(indices.shape), indices.dtype);
-        let length = elements(&data.shape[axis + 1..]) * data.dtype.size();
+        let length = keep_order(resize, axis) * data.dtype.size();
         let blocks = split(resize, length);
         resize.launch(move |io| {
             let (data, indices, output) =
@@ -133,6 +136,22 @@ fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<
             })
         })
     }))
+}
+
+/// Takes the data of a gather along `axis` in the order that it has, and lays the result out alike.
+/// Returns the elements in each slice that an index picks.
+fn keep_order(resize: &mut Resize<'_>, axis: usize) -> usize {
+    let (data, added) = (resize.input(0), resize.input(1).shape.len());
+    let order = data.layout.order(data.shape);
+    let in_result = order.iter().flat_map(|&own| match own.cmp(&axis) {
+        Ordering::Less => own..own + 1,
+        Ordering::Equal => own..own + added,
+        Ordering::Greater => own + added - 1..own + added,
+    });
+    resize.require(0, Layout::packed(data.shape, &order));
+    resize.set_layout(0, Layout::packed(resize.output(0).shape, &in_result.collect::<Dims>()));
+    let inner = order.iter().rev().take_while(|&&own| own != axis);
+    elements(&inner.map(|&own| data.shape[own]).collect::<Dims>())
 }
 
 /// The blocks for an output that is slices of `length` bytes.

@@ -11,6 +11,7 @@ mod lanes;
 mod matmul;
 mod movement;
 mod narrow_groups;
+mod normalize;
 mod plain;
 mod pool;
 mod random;
@@ -19,6 +20,7 @@ mod reduce;
 mod resample;
 mod scatter;
 mod select;
+mod softmax;
 mod top_k;
 mod view;
 mod window;
@@ -54,7 +56,7 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     backend
         .add_kernel(random::kernel)
         .add_kernel(move |op, request| attention::kernel(isa, op, request))
-        .add_kernel(move |op, request| lanes::softmax_kernel(isa, op, request))
+        .add_kernel(move |op, request| softmax::kernel(isa, op, request))
         .add_kernel(move |op, request| recurrent::kernel(isa, op, request))
         .add_kernel(move |op, request| resample::kernel(isa, op, request))
         .add_kernel(top_k::kernel)
@@ -103,7 +105,7 @@ fn make_head(isa: InstructionSet, op: &Op, request: &KernelRequest<'_>) -> Resul
     } else if let Some(op) = op.downcast() {
         conv_transpose::head(isa, op, request)
     } else if let Some(op) = op.downcast() {
-        Ok(lanes::normalize_head(isa, op))
+        Ok(normalize::head(isa, op))
     } else {
         bail!(Unsupported, "the CPU cannot fuse a chain with it")
     }

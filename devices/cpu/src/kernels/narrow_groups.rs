@@ -6,25 +6,28 @@ use stepwell_components::{Result, elements};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::Conv;
 
-use super::window::{Geometry, Placed, require_channels_last};
+use super::conv::Image;
 use crate::InstructionSet;
-use crate::head::{Head, Launch, Plan, Tail};
+use crate::head::{Head, Launch, Plan};
 use crate::matrix::Matrix;
 use crate::nest::channels_last;
-use crate::product::{Axis, Packing, Weights};
+use crate::product::{Axis, Packing, Run, Weights, find_starts};
 use crate::simd::{
-    Floats, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, read, splat, write,
+    Floats, Simd, SimdBase, accumulate, dispatch, for_each_vector, read, splat, write,
 };
 
 /// The pixels that are summed together, which hides the latency of each sum and shares the weights.
-const PIXELS: usize = 6;
+const PIXELS: usize = 7;
+
+/// The pixels that are computed before the tail takes them.
+const BATCH: usize = 4 * PIXELS;
 
 /// Whether weights of this shape make groups that share a vector evenly.
 pub(super) fn suits(isa: InstructionSet, op: &Conv, weights: &[usize]) -> bool {
     let [columns, inputs, _, ..] = *weights else { return false };
     let outputs = columns / op.groups;
     let is_narrow = (2..isa.lanes()).contains(&outputs) && isa.lanes().is_multiple_of(outputs);
-    is_narrow && op.groups > 1 && (1..=outputs).contains(&inputs) && weights.len() <= 5
+    is_narrow && op.groups > 1 && (1..=outputs).contains(&inputs)
 }
 
 /// Depth is the tap and then the channel within a group. A column is an output channel.
@@ -54,44 +57,40 @@ pub(super) fn head(
 impl Head for NarrowHead {
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let (input, filter, isa) = (resize.input(0).shape, resize.input(1).shape, self.isa);
-        let (geometry, packing) =
-            (Geometry::new(&self.op.resolve(input, filter)?)?, packing(isa, filter));
+        let (windows, packing) = (self.op.resolve(input, filter)?, packing(isa, filter));
         let (channels, weights, has_bias) = (shape[1], self.weights.clone(), self.has_bias);
-        let (group, stride) = ([filter[1], channels / self.op.groups], input[1]);
-        require_channels_last(resize);
+        let (group, strides) = ([filter[1], channels / self.op.groups], resize.accept(0).strides());
+        let image = Image::new(resize, strides, &windows)?;
+        let (starts, taps) = (image.starts(shape[0], &windows), image.runs(&windows, group[0]));
         let nanos = (elements(shape) / 64).saturating_mul(packing.depth.length);
-        let (blocks, batch) = (
-            resize.split(nanos, elements(shape) / channels),
-            Tail::BATCH_FLOATS.div_ceil(channels).next_multiple_of(PIXELS),
-        );
-        let run = move |Launch { io, output, tail, .. }: Launch<'_>| {
+        let (blocks, workspace) =
+            (resize.split(nanos, elements(shape) / channels / PIXELS), image.workspace());
+        let run = move |Launch { io, output, workspace, tail }: Launch<'_>| {
             let (weights, bias) =
                 (weights.get(&packing, &[], &mut &mut [][..]), has_bias.then(|| io.input(2)));
-            let (filter, geometry) =
-                (&Filter { input: io.input(0), stride, group, weights, packing, bias }, &geometry);
-            io.stream().for_each_run(blocks, output, channels, |first, output| {
+            let input = image.get(io.stream(), io.input(0), workspace);
+            let filter = &Filter { input, taps: &taps, group, weights, packing, bias };
+            io.stream().for_each_run(blocks, output, PIXELS * channels, |first, output| {
                 for (first, output) in
-                    (first..).step_by(batch).zip(output.chunks_mut(batch * channels))
+                    (first * PIXELS..).step_by(BATCH).zip(output.chunks_mut(BATCH * channels))
                 {
-                    let (rows, pixels) = (output.len() / channels, &mut *output);
-                    dispatch!(isa, simd => filter.apply(simd, geometry.window(first), pixels));
+                    // Sums past the last pixel read the start of the input, and are dropped.
+                    let (rows, mut own) = (output.len() / channels, [0; BATCH]);
+                    find_starts(&starts, first..first + rows, &mut own);
+                    let (own, pixels) = (&own, &mut *output);
+                    dispatch!(isa, simd => filter.apply(simd, own, pixels));
                     tail.apply(first, 0, &mut Matrix::new(output, rows, channels));
                 }
             });
         };
-        Ok(Plan {
-            order: channels_last(shape.len()),
-            row_axes: 1,
-            workspace: 0,
-            run: Box::new(run),
-        })
+        Ok(Plan { order: channels_last(shape.len()), row_axes: 1, workspace, run: Box::new(run) })
     }
 }
 
 struct Filter<'a> {
     input: &'a [f32],
-    /// The channels of the input.
-    stride: usize,
+    /// The channels of the first group in each tap.
+    taps: &'a [Run],
     /// The input and the output channels of a group. The second is a power of two.
     group: [usize; 2],
     weights: &'a [f32],
@@ -100,8 +99,9 @@ struct Filter<'a> {
 }
 
 impl Filter<'_> {
+    /// Fills `pixels`, whose windows begin at `starts`.
     #[inline(always)]
-    fn apply<S: Simd>(&self, simd: S, mut window: Placed<'_>, mut pixels: &mut [f32]) {
+    fn apply<S: Simd>(&self, simd: S, starts: &[usize], pixels: &mut [f32]) {
         let (channels, [inputs, outputs]) = (self.packing.columns.length, self.group);
         // The bytes of the first input channel of each lane's group.
         let places = S::u8s::from_fn(
@@ -109,28 +109,21 @@ impl Filter<'_> {
             #[inline(always)]
             |byte| (((byte / 4) >> outputs.ilog2()) * inputs * 4 + byte % 4) as u8,
         );
-        while !pixels.is_empty() {
-            let shift = window.shift_over(PIXELS).filter(|_| pixels.len() >= PIXELS * channels);
-            let count = if shift.is_some() { PIXELS } else { 1 };
-            let group = pixels.split_off_mut(..count * channels).expect("the pixels are whole");
-            for_each_vector!(S, channels, |at, lanes| {
-                match shift {
-                    Some(shift) => {
-                        self.sum::<S, PIXELS>(simd, (&window, shift), places, group, (at, lanes))
-                    }
-                    None => self.sum::<S, 1>(simd, (&window, 0), places, group, (at, lanes)),
-                }
-            });
-            window.advance(count);
-        }
+        for_each_vector!(S, channels, |at, count| {
+            for (starts, group) in
+                starts.as_chunks().0.iter().zip(pixels.chunks_mut(PIXELS * channels))
+            {
+                self.sum(simd, starts, places, group, (at, count));
+            }
+        });
     }
 
-    /// Computes `count` channels from `at` on, for pixels whose windows are `shift` apart.
+    /// Computes `count` channels from `at` on.
     #[inline(always)]
-    fn sum<S: Simd, const COUNT: usize>(
+    fn sum<S: Simd>(
         &self,
         simd: S,
-        (window, shift): (&Placed<'_>, usize),
+        starts: &[usize; PIXELS],
         places: S::u8s,
         pixels: &mut [f32],
         (at, count): (usize, usize),
@@ -146,30 +139,25 @@ impl Filter<'_> {
             Some(bias) => read(simd, bias, at, count),
             None => splat(simd, 0.0),
         };
-        let mut sums = [start; COUNT];
-        window.for_each_tap(
-            #[inline(always)]
-            |source, tap| {
-                let mut values = [start; COUNT];
-                for (pixel, value) in values.iter_mut().enumerate() {
-                    *value = read(
-                        simd,
-                        self.input,
-                        (source + pixel * shift) * self.stride + first,
-                        used,
-                    );
+        let mut sums = [start; PIXELS];
+        for tap in self.taps {
+            let mut values = [start; PIXELS];
+            for (value, start) in values.iter_mut().zip(starts) {
+                *value = read(simd, self.input, start + tap.offset + first, used);
+            }
+            let mut places = places;
+            for depth in tap.depth..tap.depth + inputs {
+                let weight = read(simd, weights, depth * width, lanes);
+                for (sum, value) in sums.iter_mut().zip(values) {
+                    accumulate(simd, sum, value.swizzle_dyn(places), weight);
                 }
-                for channel in 0..inputs {
-                    let weight = read(simd, weights, (tap * inputs + channel) * width, lanes);
-                    let places = places + 4 * channel as u8;
-                    for (sum, value) in sums.iter_mut().zip(values) {
-                        *sum = value.swizzle_dyn(places).mul_add(weight, *sum);
-                    }
-                }
-            },
-        );
-        for (pixel, sum) in sums.into_iter().enumerate() {
-            write(simd, sum, pixels, pixel * packing.columns.length + at, count);
+                places += 4;
+            }
+        }
+        for (index, sum) in sums.into_iter().enumerate() {
+            if index * packing.columns.length < pixels.len() {
+                write(simd, sum, pixels, index * packing.columns.length + at, count);
+            }
         }
     }
 }

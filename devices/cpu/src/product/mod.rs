@@ -137,11 +137,13 @@ impl Product {
         let (rows, parts) = (result.rows(), self.bands * panels);
         assert!(rows <= self.rows);
         stream.for_each_block::<()>(self.blocks, &mut [], |block, _| {
-            let (mut starts, mut current_band) = ([0; BAND_ROWS + TILE_ROWS], 0..0);
+            let (mut starts, mut current_band) =
+                (SmallVec::<[usize; BAND_ROWS + TILE_ROWS]>::new(), 0..0);
             let own = share(parts, self.blocks, block);
             for part in own.clone() {
                 let band = whole_tiles::<TILE_ROWS>(rows, self.bands, part / panels);
                 if band != current_band {
+                    starts.resize(band.len(), 0);
                     find_starts(&self.starts, band.clone(), &mut starts);
                     current_band = band.clone();
                 }

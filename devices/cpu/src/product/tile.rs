@@ -22,6 +22,16 @@ pub(crate) enum Start<'a> {
 }
 
 impl Start<'_> {
+    /// Starts the `sums` of a row that holds `existing`.
+    #[inline]
+    pub(super) fn fill(self, sums: &mut [f32], existing: &[f32]) {
+        match self {
+            Self::Zero => sums.fill(0.0),
+            Self::Bias(bias) => sums.copy_from_slice(bias),
+            Self::Existing => sums.copy_from_slice(existing),
+        }
+    }
+
     /// The same for some of the columns.
     #[inline]
     pub(super) fn within(self, columns: &Range<usize>) -> Self {

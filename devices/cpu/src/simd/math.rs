@@ -5,10 +5,13 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
-use super::{Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, splat};
+use super::{Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, at_least, at_most, splat};
 
 /// Adding this to a small float leaves it rounded to an integer, held in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// The same, with the bias of an exponent.
+const BIASED: f32 = ROUNDER + 127.0;
 
 /// The parts of ln(2). The first has so few bits that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -22,21 +25,29 @@ fn polynomial<S: Simd, const N: usize>(simd: S, x: Floats<S>, coefficients: [f32
     sum
 }
 
-/// 2 to the power of `bias - 127` plus the integer that `rounded` holds.
+/// 2 to the power of the integer that was rounded by adding [`BIASED`]. It is 0 for -127.
 #[inline(always)]
-fn power_of_two<S: Simd>(rounded: Floats<S>, bias: u32) -> Floats<S> {
-    Floats::<S>::from_bits((rounded.to_bits() + bias) << 23)
+fn power_of_two<S: Simd>(rounded: Floats<S>) -> Floats<S> {
+    Floats::<S>::from_bits(rounded.to_bits() << 23)
 }
+
+/// `2^x` on [-1/2, 1/2].
+#[expect(clippy::approx_constant, reason = "a fitted coefficient, not ln(2)")]
+const EXP2: [f32; 6] = [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
 
 /// `2^x` for `x` from -126 to 127.
 #[inline(always)]
 fn exp2_in_range<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
-    // On [-1/2, 1/2].
-    #[expect(clippy::approx_constant, reason = "a fitted coefficient, not ln(2)")]
-    const FRACTION: [f32; 6] =
-        [0.001_326_473_5, 0.009_671_518, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
-    let rounded = x + ROUNDER;
-    polynomial(simd, x - (rounded - ROUNDER), FRACTION) * power_of_two::<S>(rounded, 127)
+    let rounded = x + BIASED;
+    polynomial(simd, x - (rounded - BIASED), EXP2) * power_of_two::<S>(rounded)
+}
+
+/// Two factors of `2^(x * scale)`, where the exponent is from -127 to 128. The first is near 1.
+#[inline(always)]
+fn exp2_factors<S: Simd>(simd: S, x: Floats<S>, scale: f32) -> (Floats<S>, Floats<S>) {
+    let rounded = x.mul_add(scale, BIASED);
+    let fraction = x.mul_add(scale, splat(simd, BIASED) - rounded);
+    (polynomial(simd, fraction, EXP2), power_of_two::<S>(rounded))
 }
 
 /// `e^x`. Results under 3e-38 are 0.
@@ -46,23 +57,24 @@ pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     const TWICE: [f32; 7] =
         [0.002_762_922, 0.016_737_435, 0.083_336_78, 0.333_330_42, 0.999_999_9, 2.0, 2.0];
 
-    let rounded = x.mul_add(LOG2_E, ROUNDER);
-    let whole = rounded - ROUNDER;
+    let rounded = x.mul_add(LOG2_E, BIASED - 1.0);
+    let whole = rounded - (BIASED - 1.0);
     let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x));
-    let result = polynomial(simd, rest, TWICE) * power_of_two::<S>(rounded, 126);
+    let result = polynomial(simd, rest, TWICE) * power_of_two::<S>(rounded);
     let result = x.simd_gt(88.73).select(splat(simd, f32::INFINITY), result);
     x.simd_lt(-86.6).select(splat(simd, 0.0), result)
 }
 
-/// `e^x` for `x` up to 0, to an absolute error of 2e-7. Results under 3e-38 are 0.
+/// `e^x` for `x` up to 0, to an absolute error of 2e-7. Results under 8e-39 are 0.
 #[inline(always)]
 pub(crate) fn exp_of_negative<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
-    x.simd_lt(-86.6).select(splat(simd, 0.0), exp2_in_range(simd, x * LOG2_E))
+    let (near_one, power) = exp2_factors(simd, at_least(simd, x, -88.0), LOG2_E);
+    near_one * power
 }
 
 #[inline(always)]
 pub(crate) fn relu<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
-    x.simd_lt(0.0).select(splat(simd, 0.0), x)
+    at_least(simd, x, 0.0)
 }
 
 #[inline(always)]
@@ -75,10 +87,13 @@ pub(crate) fn min<S: Simd>(a: Floats<S>, b: Floats<S>) -> Floats<S> {
     (b.simd_lt(a) | b.is_nan()).select(b, a)
 }
 
-/// `scale * sigmoid(x)`
+/// `scale * sigmoid(x)`, to a relative error of 3e-7, and 2e-8 more for each unit below 0.
 #[inline(always)]
 pub(crate) fn gated<S: Simd>(simd: S, scale: Floats<S>, x: Floats<S>) -> Floats<S> {
-    scale / (exp(simd, -x) + 1.0)
+    // The lower bound makes the power infinite.
+    let x = at_most(simd, at_least(simd, x, -88.8), 30.0);
+    let (near_one, power) = exp2_factors(simd, x, -LOG2_E);
+    scale / near_one.mul_add(power, 1.0)
 }
 
 #[inline(always)]
@@ -171,12 +186,17 @@ pub(crate) fn log<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     (x.simd_gt(0.0) & x.simd_lt(f32::INFINITY)).select(result, special)
 }
 
+/// `ln(1 + x)` for finite `x`.
+#[inline(always)]
+pub(crate) fn log1p<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
+    // The quotient makes up for what rounding the sum loses.
+    let sum = x + 1.0;
+    sum.simd_eq(1.0).select(x, log(simd, sum) * (x / (sum - 1.0)))
+}
+
 #[inline(always)]
 pub(crate) fn softplus<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
-    let small = exp(simd, -x.abs());
-    // The quotient makes up for what rounding `1 + small` loses.
-    let sum = small + 1.0;
-    relu(simd, x) + sum.simd_eq(1.0).select(small, log(simd, sum) * (small / (sum - 1.0)))
+    relu(simd, x) + log1p(simd, exp(simd, -x.abs()))
 }
 
 /// The sine of `x` plus `QUARTERS` right angles, to an absolute error of 2e-7.

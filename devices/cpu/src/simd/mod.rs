@@ -287,6 +287,29 @@ pub(crate) fn keep_first<S: Simd>(
     S::mask32s::from_bitmask(simd, !(!0 << count)).select(vector, splat(simd, fill))
 }
 
+/// `x`, or `low` where that is greater. A NaN stays.
+#[inline(always)]
+pub(crate) fn at_least<S: Simd>(simd: S, x: Floats<S>, low: f32) -> Floats<S> {
+    let low = splat(simd, low);
+    // The x86 instruction gives its second operand unless the first compares greater.
+    if cfg!(target_arch = "x86_64") && !is_portable(simd) {
+        low.max(x)
+    } else {
+        x.simd_lt(low).select(low, x)
+    }
+}
+
+/// `x`, or `high` where that is less. A NaN stays.
+#[inline(always)]
+pub(crate) fn at_most<S: Simd>(simd: S, x: Floats<S>, high: f32) -> Floats<S> {
+    let high = splat(simd, high);
+    if cfg!(target_arch = "x86_64") && !is_portable(simd) {
+        high.min(x)
+    } else {
+        x.simd_gt(high).select(high, x)
+    }
+}
+
 /// Adds `a * b` to `sum` in the register that `sum` has.
 ///
 /// Where `a` and `b` are not needed afterwards, the compiler would write the result over one of

@@ -18,7 +18,7 @@ fn live_taps(window: &AxisWindow) -> Range<usize> {
     first..taps_on_input(window, 0).end.max(first)
 }
 
-pub(super) struct Image {
+pub(crate) struct Image {
     strides: Dims,
     /// The padding that is left out at the start of each spatial axis, since no live tap reads it.
     skipped: Dims,
@@ -37,7 +37,7 @@ struct Padding {
 
 impl Image {
     /// Input 0, which lies with the strides `from`.
-    pub(super) fn new(resize: &mut Resize<'_>, from: Dims, windows: &[AxisWindow]) -> Result<Self> {
+    pub(crate) fn new(resize: &mut Resize<'_>, from: Dims, windows: &[AxisWindow]) -> Result<Self> {
         let input = Dims::from_slice(resize.input(0).shape);
         let (mut shape, mut lead, mut skipped) =
             (input.clone(), Dims::from_elem(0, 2), Dims::new());
@@ -62,12 +62,12 @@ impl Image {
     }
 
     /// The floats of workspace that [`get`](Self::get) takes.
-    pub(super) fn workspace(&self) -> usize {
+    pub(crate) fn workspace(&self) -> usize {
         self.padding.as_ref().map_or(0, |padding| elements(&padding.shape))
     }
 
     /// Where the window of each output pixel of `images` starts.
-    pub(super) fn starts(&self, images: usize, windows: &[AxisWindow]) -> Nest {
+    pub(crate) fn starts(&self, images: usize, windows: &[AxisWindow]) -> Nest {
         let sizes: Dims =
             [images].into_iter().chain(windows.iter().map(|window| window.output)).collect();
         let steps =
@@ -77,7 +77,7 @@ impl Image {
     }
 
     /// One run of `channels` for each live tap.
-    pub(super) fn runs(&self, windows: &[AxisWindow], channels: usize) -> Vec<Run> {
+    pub(crate) fn runs(&self, windows: &[AxisWindow], channels: usize) -> Vec<Run> {
         let mut runs = vec![Run { offset: 0, depth: 0, length: channels }];
         for ((window, stride), skipped) in windows.iter().zip(&self.strides[2..]).zip(&self.skipped)
         {
@@ -93,7 +93,7 @@ impl Image {
         runs
     }
 
-    pub(super) fn get<'a>(
+    pub(crate) fn get<'a>(
         &self,
         stream: &dyn Stream,
         input: &'a [f32],

@@ -52,13 +52,9 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: &Pool) -> Result {
         let (input, geometry) = (io.input::<f32>(0), &geometry);
         io.stream().for_each_run(blocks, io.output::<f32>(), channels, |first, output| {
             dispatch!(isa, simd => {
-                let mut window = geometry.window(first);
-                for pixel in output.chunks_exact_mut(channels) {
-                    match pooling {
-                        Pooling::Max => pool::<_, true>(simd, pooling, input, &window, pixel),
-                        _ => pool::<_, false>(simd, pooling, input, &window, pixel),
-                    }
-                    window.advance(1);
+                match pooling {
+                    Pooling::Max => pool::<_, true>(simd, pooling, (input, channels), geometry.window(first), output),
+                    _ => pool::<_, false>(simd, pooling, (input, channels), geometry.window(first), output),
                 }
             });
         });
@@ -66,48 +62,80 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: &Pool) -> Result {
     })
 }
 
+/// Fills `pixels`, starting with that of `window`. One walk over the taps serves several pixels in
+/// the middle of a line, and several vectors of one elsewhere.
 #[inline(always)]
 fn pool<S: Simd, const MAX: bool>(
     simd: S,
     pooling: Pooling,
-    input: &[f32],
-    window: &Placed<'_>,
-    pixel: &mut [f32],
+    input: (&[f32], usize),
+    mut window: Placed<'_>,
+    mut pixels: &mut [f32],
 ) {
-    /// The vectors that share one walk over the taps.
-    const GROUP: usize = 4;
-    let (channels, lanes) = (pixel.len(), Floats::<S>::LEN);
-    let scale = match pooling {
-        Pooling::Max | Pooling::Sum => 1.0,
-        _ => (window.count(pooling == Pooling::PaddedMean) as f32).recip(),
-    };
-    let grouped = channels - channels % (GROUP * lanes);
-    for first in (0..grouped).step_by(GROUP * lanes) {
-        let mut results = [splat(simd, identity(pooling)); GROUP];
-        window.for_each_tap(
+    const PIXELS: usize = 6;
+    const VECTORS: usize = 4;
+    let (channels, lanes) = (input.1, Floats::<S>::LEN);
+    while !pixels.is_empty() {
+        let scale = match pooling {
+            Pooling::Max | Pooling::Sum => 1.0,
+            _ => (window.count(pooling == Pooling::PaddedMean) as f32).recip(),
+        };
+        let shift = window.shift_over(PIXELS).filter(|_| pixels.len() >= PIXELS * channels);
+        let count = if shift.is_some() { PIXELS } else { 1 };
+        let group = pixels.split_off_mut(..count * channels).expect("the pixels are whole");
+        let (walk, mut done) = (Walk { input, window: &window, scale }, 0);
+        while shift.is_none() && done + VECTORS * lanes <= channels {
+            walk.run::<S, MAX, VECTORS>(simd, (done, lanes), [lanes; 2], group);
+            done += VECTORS * lanes;
+        }
+        for_each_vector!(S, channels - done, |at, count| {
+            match shift {
+                Some(shift) => walk.run::<S, MAX, PIXELS>(
+                    simd,
+                    (at, count),
+                    [shift * channels, channels],
+                    group,
+                ),
+                None => walk.run::<S, MAX, 1>(simd, (done + at, count), [0; 2], group),
+            }
+        });
+        window.advance(count);
+    }
+}
+
+struct Walk<'a> {
+    /// With its channels.
+    input: (&'a [f32], usize),
+    window: &'a Placed<'a>,
+    scale: f32,
+}
+
+impl Walk<'_> {
+    /// Pools `N` vectors of `count` channels, the first from channel `at` on. They are `gaps` apart
+    /// in the input and in `output`.
+    #[inline(always)]
+    fn run<S: Simd, const MAX: bool, const N: usize>(
+        &self,
+        simd: S,
+        (at, count): (usize, usize),
+        gaps: [usize; 2],
+        output: &mut [f32],
+    ) {
+        let (input, channels) = self.input;
+        let mut results = [splat(simd, if MAX { f32::NEG_INFINITY } else { 0.0 }); N];
+        self.window.for_each_tap(
             #[inline(always)]
             |source, _| {
-                let values = &input[source * channels + first..][..GROUP * lanes];
                 for (index, result) in results.iter_mut().enumerate() {
-                    *result = combine::<S, MAX>(*result, read(simd, values, index * lanes, lanes));
+                    let values = read(simd, input, source * channels + at + index * gaps[0], count);
+                    *result = combine::<S, MAX>(*result, values);
                 }
             },
         );
         for (index, result) in results.into_iter().enumerate() {
-            write(simd, result * scale, pixel, first + index * lanes, lanes);
+            write(simd, result * self.scale, output, at + index * gaps[1], count);
         }
     }
-    for_each_vector!(S, channels - grouped, |at, count| {
-        let (at, mut result) = (grouped + at, splat(simd, identity(pooling)));
-        window.for_each_tap(
-            #[inline(always)]
-            |source, _| {
-                result =
-                    combine::<S, MAX>(result, read(simd, input, source * channels + at, count));
-            },
-        );
-        write(simd, result * scale, pixel, at, count);
-    });
 }
 
 /// Sees each channel as an image of its own.

@@ -19,10 +19,12 @@
 //! That is not enough where large elements meet small weights, and so add to the excess but not to
 //! the result. So each depth has a *strength*, a low estimate of its weights in any column, and a
 //! row is crossed only if its excess is small beside its terms at those strengths. Other rows are
-//! multiplied plainly, as are those that are not finite or in which no two elements meet. Sparse
-//! and uneven weights have little strength, and are not packed this way at all.
+//! *listed*: their elements that are not zero are multiplied plainly. So are rows that are not
+//! finite, and sparse ones, for which that is faster. Sparse and uneven weights have little
+//! strength, and are not packed this way at all.
 #![expect(unsafe_code, reason = "threads write interleaved parts of one result")]
 
+mod fetch;
 mod panels;
 mod rows;
 mod tile;
@@ -33,9 +35,10 @@ use smallvec::SmallVec;
 use stepwell_components::device::Stream;
 use stepwell_components::kernel::Resize;
 
+use self::fetch::Fetch;
 pub(crate) use self::panels::Format;
-use self::rows::{ROW_FLOATS, Thirds};
-use self::tile::{Fetch, Tiles};
+use self::rows::{Band, GATHERED_FLOATS, ROW_FLOATS, Thirds};
+use self::tile::Tiles;
 use super::{Precision, Run, Start, find_starts, into_passes, share_parts, whole_tiles};
 use crate::InstructionSet;
 use crate::head::Tail;
@@ -120,9 +123,9 @@ impl CrossedProduct {
     }
 
     /// The floats of workspace that [`run`](Self::run) takes: for each worker, the number of the
-    /// band that it has scaled, that band, and perhaps a widened panel.
+    /// band that it has scaled, room to gather rows, that band, and perhaps a widened panel.
     pub(crate) fn workspace(&self) -> usize {
-        let band = self.band_rows() * ROW_FLOATS;
+        let band = GRAIN_ROWS * GATHERED_FLOATS + self.band_rows() * ROW_FLOATS;
         (self.widened_floats() + (MAX_LANES + band).next_multiple_of(MAX_LANES)) * self.workers
     }
 
@@ -205,19 +208,19 @@ impl CrossedProduct {
         (number, rows): (usize, Range<usize>),
         own: &'a mut [f32],
     ) -> (&'a [f32], Range<*const f32>) {
-        let ((held, scaled), level) = (own.split_at_mut(MAX_LANES), self.format.level());
+        let ((held, own), level) = (own.split_at_mut(MAX_LANES), self.format.level());
+        let (gathered, scaled) = own.split_at_mut(GRAIN_ROWS * GATHERED_FLOATS);
         let (scaled, mut next) = (&mut scaled[..rows.len() * ROW_FLOATS], 0..0);
         if held[0].to_bits() as usize != number {
             held[0] = f32::from_bits(number as u32);
-            for (top, target) in rows
-                .clone()
-                .step_by(SHORT_BAND_ROWS)
-                .zip(scaled.chunks_mut(SHORT_BAND_ROWS * ROW_FLOATS))
-            {
-                let starts = &mut [0; SHORT_BAND_ROWS][..target.len() / ROW_FLOATS];
+            let band = &mut Band { free: &mut *scaled, placed: 0, gathered };
+            for top in rows.clone().step_by(SHORT_BAND_ROWS) {
+                let starts = &mut [0; SHORT_BAND_ROWS][..SHORT_BAND_ROWS.min(rows.end - top)];
                 find_starts(&self.starts, top..top + starts.len(), starts);
-                let (first, last, starts) = (starts[0], starts[starts.len() - 1], &*starts);
-                dispatch!(self.isa, simd => thirds.scale(simd, (left, starts), (level, strengths), target));
+                let (first, last, band) = (starts[0], starts[starts.len() - 1], &mut *band);
+                dispatch!(self.isa, simd => for starts in starts.chunks(GRAIN_ROWS) {
+                    thirds.scale(simd, (left, starts), (level, strengths), band);
+                });
                 let end = last + thirds.reach;
                 next = end..end + (last + self.starts.column_stride(0)).saturating_sub(first);
             }

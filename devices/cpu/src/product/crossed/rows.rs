@@ -1,5 +1,5 @@
 //! The left operand of a crossed product: rows that are scaled and laid out in thirds.
-#![expect(unsafe_code, reason = "a row may be scaled where it was gathered")]
+#![expect(unsafe_code, reason = "one bounds check serves all the loads of a row")]
 
 use std::ops::Range;
 
@@ -7,18 +7,31 @@ use smallvec::SmallVec;
 
 use super::{GRAIN_ROWS, MOST_STEPS, balance};
 use crate::product::Run;
-use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat};
+use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat, SimdMask};
 use crate::simd::{for_each_vector, load, read, splat, store, write};
 
-/// The floats of a row: its thirds, then a few numbers. As a constant, it lets one pointer serve
+/// The floats of a row: its thirds, a few numbers, and room for a list. As a constant, it lets one pointer serve
 /// a whole tile. As no multiple of a cache line, it makes the rows miss the cache at different steps.
-pub(super) const ROW_FLOATS: usize = 3 * MOST_STEPS + MAX_LANES + 2;
+pub(super) const ROW_FLOATS: usize = LIST + 3 * MOST_STEPS / 2 + MAX_LANES - 1;
 
 /// Where a row has its excess, negated.
 pub(super) const EXCESS: usize = 3 * MOST_STEPS;
 
-/// Where a row has the inverse of its scale. That is NaN if it must be multiplied plainly.
+/// Where a row has the inverse of its scale. That is NaN if the row is listed.
 pub(super) const INVERSE: usize = EXCESS + 1;
+
+/// Where a row has its number in the band, as bits.
+const NUMBER: usize = INVERSE + 1;
+
+/// Where a listed row has the places of its elements that are not zero, as `u16`. Their number is
+/// where the excess would be.
+const LIST: usize = NUMBER + 1;
+
+/// The floats in which the pieces of one row are put together.
+pub(super) const GATHERED_FLOATS: usize = 3 * MOST_STEPS + MAX_LANES;
+
+/// A row is listed if its depth is at least this many times its elements that are not zero.
+const SPARSE: usize = 6;
 
 /// The sums of sizes of the rows that can be scaled with no risk of overflow or underflow.
 const SCALABLE: Range<f32> = 1e-12..1e12;
@@ -30,6 +43,33 @@ const MOST_EXCESS: f32 = 8.0;
 pub(super) const SIGNS: [f32; MAX_LANES] =
     [1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1., 1., -1.];
 
+/// A bit for each lane that is not zero.
+#[inline(always)]
+fn live_lanes<S: Simd>(vector: Floats<S>) -> u64 {
+    (!vector.simd_eq(0.0)).to_bitmask()
+}
+
+/// The places of a listed row's elements that are not zero.
+#[inline(always)]
+pub(super) fn listed_places(row: &[f32]) -> &[u16] {
+    &bytemuck::cast_slice(&row[LIST..ROW_FLOATS])[..row[EXCESS] as usize]
+}
+
+/// The number in its band of the row that `row` starts with.
+#[inline(always)]
+pub(super) fn number(row: &[f32]) -> usize {
+    row[NUMBER].to_bits() as usize
+}
+
+/// A band that is being filled: with crossed rows from its start, in order, so that they make whole
+/// tiles, and with listed rows from its end.
+pub(super) struct Band<'a> {
+    pub free: &'a mut [f32],
+    pub placed: u32,
+    /// Room for [`GRAIN_ROWS`] rows of [`GATHERED_FLOATS`].
+    pub gathered: &'a mut [f32],
+}
+
 /// Where each row has one slice of the depth.
 #[derive(Clone)]
 pub(super) struct Thirds {
@@ -38,7 +78,7 @@ pub(super) struct Thirds {
     last: usize,
     /// From the start of a row to the end of what is read of it.
     pub reach: usize,
-    /// If the slice is not contiguous, its pieces. Their `depth` is a place in the scaled row.
+    /// If the slice is not contiguous, its pieces. Their `depth` is a place in the gathered row.
     pieces: SmallVec<[Run; 1]>,
 }
 
@@ -64,77 +104,91 @@ impl Thirds {
         Self { steps, last: depths.len() - 2 * steps, reach, pieces }
     }
 
-    /// Fills `target` with the rows that begin at `starts`. Panics if `left` is too short.
+    /// Puts up to [`GRAIN_ROWS`] more rows, which begin at `starts`, into `band`. Each pass covers
+    /// them all, so that one row's sums need not end before the next starts. Panics if `left` is
+    /// too short.
     #[inline(always)]
     pub(super) fn scale<S: Simd>(
         &self,
         simd: S,
         (left, starts): (&[f32], &[usize]),
         (level, strengths): (u32, &[f32]),
-        target: &mut [f32],
+        band: &mut Band<'_>,
     ) {
-        let is_gathered = !self.pieces.is_empty();
+        let (is_gathered, mut sources) = (!self.pieces.is_empty(), [&left[..0]; GRAIN_ROWS]);
         let gap = if is_gathered { MOST_STEPS } else { self.steps };
-        // Each pass covers several rows, so that one row's sums need not end before the next starts.
-        for (starts, target) in
-            starts.chunks(GRAIN_ROWS).zip(target.chunks_mut(GRAIN_ROWS * ROW_FLOATS))
-        {
-            for (&start, row) in starts.iter().zip(target.chunks_exact_mut(ROW_FLOATS)) {
-                for piece in &self.pieces {
-                    let from = &left[start + piece.offset..][..piece.length];
-                    let to = &mut row[piece.depth..][..piece.length];
-                    for_each_vector!(S, piece.length, |at, count| {
-                        write(simd, read(simd, from, at, count), to, at, count);
-                    });
-                }
+        let rooms = band.gathered.chunks_exact_mut(GATHERED_FLOATS);
+        for ((&start, room), source) in starts.iter().zip(rooms).zip(&mut sources) {
+            for piece in &self.pieces {
+                let from = &left[start + piece.offset..][..piece.length];
+                let to = &mut room[piece.depth..][..piece.length];
+                for_each_vector!(S, piece.length, |at, count| {
+                    write(simd, read(simd, from, at, count), to, at, count);
+                });
             }
-            let source = |start: usize, row: *mut f32| match is_gathered {
-                true => row.cast_const(),
-                false => left[start..][..self.reach][self.reach - 2 * gap - self.last..].as_ptr(),
+            *source = match is_gathered {
+                true => room,
+                false => &left[start..][..self.reach][self.reach - 2 * gap - self.last..],
             };
-            let mut sizes = [[0.0; 4]; GRAIN_ROWS];
-            for ((&start, row), sizes) in
-                starts.iter().zip(target.chunks_exact_mut(ROW_FLOATS)).zip(&mut sizes)
-            {
-                // SAFETY: `source` has the three thirds, `gap` apart.
-                *sizes =
-                    unsafe { self.measure(simd, source(start, row.as_mut_ptr()), gap, strengths) };
+        }
+        let (sources, mut sizes) = (&sources[..starts.len()], [([0.0; 4], 0); GRAIN_ROWS]);
+        for (source, sizes) in sources.iter().zip(&mut sizes) {
+            // SAFETY: a source has the three thirds, `gap` apart.
+            *sizes = unsafe { self.measure(simd, source.as_ptr(), gap, strengths) };
+        }
+        for (source, ([excess, unsigned, total, terms], live)) in sources.iter().zip(sizes) {
+            let (scale, inverse) = balance(unsigned, total, level);
+            let is_crossed = SCALABLE.contains(&total)
+                && SPARSE * live > 3 * self.steps
+                && inverse * (1u64 << (2 * level)) as f32 <= MOST_EXCESS * terms;
+            let (scale, inverse) = if is_crossed { (scale, inverse) } else { (1.0, f32::NAN) };
+            let row = match is_crossed {
+                true => band.free.split_off_mut(..ROW_FLOATS),
+                false => band.free.split_off_mut(band.free.len() - ROW_FLOATS..),
+            };
+            let row = row.expect("the band has room for each row");
+            (row[EXCESS], row[INVERSE]) = (-excess * scale * scale, inverse);
+            (row[NUMBER], band.placed) = (f32::from_bits(band.placed), band.placed + 1);
+            let (to, signed) = (row.as_mut_ptr(), read(simd, &SIGNS, 0, MAX_LANES) * scale);
+            // SAFETY: as above. Each third of the row has room for whole vectors.
+            unsafe {
+                self.for_each_step(
+                    simd,
+                    (source.as_ptr(), gap),
+                    #[inline(always)]
+                    |at, [x, y, z]| {
+                        let lanes = Floats::<S>::LEN;
+                        store(simd, x * scale, to.add(at), lanes);
+                        store(simd, y * signed, to.add(MOST_STEPS + at), lanes);
+                        store(simd, z * scale, to.add(2 * MOST_STEPS + at), lanes);
+                    },
+                );
             }
-            for ((&start, row), [excess, unsigned, total, terms]) in
-                starts.iter().zip(target.chunks_exact_mut(ROW_FLOATS)).zip(sizes)
-            {
-                let (scale, inverse) = balance(unsigned, total, level);
-                let is_safe = SCALABLE.contains(&total)
-                    && unsigned > 0.0
-                    && inverse * (1u64 << (2 * level)) as f32 <= MOST_EXCESS * terms;
-                let (scale, inverse) = match total {
-                    0.0 => (1.0, 0.0),
-                    _ if is_safe => (scale, inverse),
-                    _ => (1.0, f32::NAN),
-                };
-                (row[EXCESS], row[INVERSE]) = (-excess * scale * scale, inverse);
-                let row = row.as_mut_ptr();
-                let (from, signed) = (source(start, row), read(simd, &SIGNS, 0, MAX_LANES) * scale);
-                // SAFETY: as above. Each third of the row has room for whole vectors.
-                unsafe {
-                    self.for_each_step(
-                        simd,
-                        (from, gap),
-                        #[inline(always)]
-                        |at, [x, y, z]| {
-                            let lanes = Floats::<S>::LEN;
-                            store(simd, x * scale, row.add(at), lanes);
-                            store(simd, y * signed, row.add(MOST_STEPS + at), lanes);
-                            store(simd, z * scale, row.add(2 * MOST_STEPS + at), lanes);
-                        },
-                    );
-                }
+            if !is_crossed {
+                self.list(simd, row);
             }
         }
     }
 
+    /// Lists a row whose thirds are in place, with zeros to the end of their last vectors.
+    #[inline(always)]
+    fn list<S: Simd>(&self, simd: S, row: &mut [f32]) {
+        let (lanes, (values, list)) = (Floats::<S>::LEN, row.split_at_mut(LIST));
+        let (places, mut count) = (bytemuck::cast_slice_mut::<_, u16>(list), 0);
+        for step in (0..self.steps).step_by(lanes) {
+            for first in [step, MOST_STEPS + step, 2 * MOST_STEPS + step] {
+                let mut live = live_lanes::<S>(read(simd, values, first, lanes));
+                while live != 0 {
+                    places[count] = first as u16 + live.trailing_zeros() as u16;
+                    (live, count) = (live & (live - 1), count + 1);
+                }
+            }
+        }
+        values[EXCESS] = count as f32;
+    }
+
     /// A row's excess, the same without signs, the sum of the sizes of its elements, and that of
-    /// its terms with a column that has the `strengths`.
+    /// its terms with a column that has the `strengths`. Then the number of elements that are not zero.
     ///
     /// # Safety
     /// As for [`for_each_step`](Self::for_each_step).
@@ -145,10 +199,10 @@ impl Thirds {
         from: *const f32,
         gap: usize,
         strengths: &[f32],
-    ) -> [f32; 4] {
+    ) -> ([f32; 4], usize) {
         let [mut excess, mut unsigned, mut total, mut terms] = [splat(simd, 0.0); 4];
         let (lanes, pitch) = (Floats::<S>::LEN, self.steps.next_multiple_of(MAX_LANES));
-        let strengths = strengths[..3 * pitch].as_ptr();
+        let (strengths, mut live) = (strengths[..3 * pitch].as_ptr(), 0);
         // SAFETY: the caller's promise. Each third of the strengths has whole vectors.
         unsafe {
             self.for_each_step(
@@ -162,16 +216,20 @@ impl Thirds {
                     excess += x * y;
                     unsigned += (x * y).abs();
                     total += x.abs() + y.abs() + z.abs();
+                    live +=
+                        (live_lanes::<S>(x) << 32 | live_lanes::<S>(y) << 16 | live_lanes::<S>(z))
+                            .count_ones();
                 },
             );
         }
         let signs = read(simd, &SIGNS, 0, MAX_LANES);
-        [
+        let sums = [
             (excess * signs).reduce_sum(),
             unsigned.reduce_sum(),
             total.reduce_sum(),
             terms.reduce_sum(),
-        ]
+        ];
+        (sums, live as usize)
     }
 
     /// Calls `visit(step, thirds)` for each vector of steps, with zeros past the end.

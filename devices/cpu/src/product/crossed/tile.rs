@@ -4,16 +4,16 @@
 use std::ops::Range;
 
 use super::MOST_STEPS;
+use super::fetch::Fetch;
 use super::panels::{Format, HEADER_ROWS, VECTORS};
-use super::rows::{EXCESS, INVERSE, ROW_FLOATS};
+use super::rows::{EXCESS, INVERSE, ROW_FLOATS, listed_places, number};
 use crate::InstructionSet;
 use crate::head::Finish;
 use crate::matrix::Matrix;
 use crate::product::{Precision, Start};
 use crate::simd::halves::load_halves;
 use crate::simd::{
-    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, prefetch, splat,
-    write,
+    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, splat, write,
 };
 
 // Each [`Precision`], as a constant that code can be compiled for.
@@ -24,35 +24,6 @@ const F16: u8 = Precision::F16 as u8;
 /// The most rows in a tile: their sums take half of the registers.
 const fn tile_rows(lanes: usize) -> usize {
     lanes / 2
-}
-
-/// Memory that will be read next, of which each step fetches a little.
-#[derive(Clone, Copy)]
-pub(super) struct Fetch {
-    next: *const f32,
-    /// The floats for each step.
-    pace: usize,
-}
-
-impl Fetch {
-    /// Spreads `floats` over `steps`.
-    pub(super) fn of(floats: Range<*const f32>, steps: usize) -> Self {
-        let length = (floats.end.addr() - floats.start.addr()) / size_of::<f32>();
-        Self { next: floats.start, pace: length.div_ceil(steps) }
-    }
-
-    #[inline(always)]
-    fn step(&mut self) {
-        const LINE: usize = 16;
-        prefetch(self.next);
-        if self.pace > LINE {
-            (1..3).for_each(|line| prefetch(self.next.wrapping_add(line * LINE)));
-            if self.pace > 3 * LINE {
-                (3..6).for_each(|line| prefetch(self.next.wrapping_add(line * LINE)));
-            }
-        }
-        self.next = self.next.wrapping_add(self.pace);
-    }
 }
 
 /// A band of scaled rows, over one slice of the depth.
@@ -132,43 +103,92 @@ impl Tiles<'_> {
         // No set with narrower vectors has spare adders, so this also keeps their code out.
         assert!(lanes >= 8 && width == self.format.width && STORED == self.format.precision as u8);
         assert!(self.steps <= MOST_STEPS && rows * ROW_FLOATS == self.rows.len());
-        let is_scaled = |row: usize| !self.rows[row * ROW_FLOATS + INVERSE].is_nan();
-        let (all_scaled, floats) = ((0..rows).all(is_scaled), self.format.panel_floats(self.steps));
+        let row = |index: usize| &self.rows[index * ROW_FLOATS..];
+        let crossed =
+            (0..rows).rfind(|&index| !row(index)[INVERSE].is_nan()).map_or(0, |last| last + 1);
+        let floats = self.format.panel_floats(self.steps);
+        let mut apart = [[0.0; VECTORS * MAX_LANES]; tile_rows(MAX_LANES)];
         for (index, first) in (0..columns).step_by(width).enumerate() {
             let (panel, columns) =
                 (&panels[index * floats..][..floats], first..columns.min(first + width));
-            let (start, mut top) = (start.within(&columns), 0);
+            let (start, mut slot) = (start.within(&columns), 0);
+            let tile = |slot| Tile { rows: row(slot), panel, steps: self.steps };
             // The pace is rounded up, and must not run away over many panels.
             let following = fetch.next.wrapping_add(floats);
-            while top < rows {
+            while slot < crossed {
                 // Two tiles of middling height are faster than a full one and a flat one.
-                let left = rows - top;
-                let is_even = STORED == FULL && left > most;
-                let mut height = most.min(if is_even { left.div_ceil(2) } else { left });
-                if !all_scaled {
-                    height = (top..top + height).take_while(|&row| is_scaled(row)).count();
-                }
+                let left = crossed - slot;
+                let height =
+                    most.min(if STORED == FULL && left > most { left.div_ceil(2) } else { left });
                 // Narrow panels are for few rows, where memory is the limit, and need less code.
-                if STORED != FULL {
-                    height = height.checked_ilog2().map_or(0, |power| 1 << power);
-                }
-                let tile = Tile { rows: &self.rows[top * ROW_FLOATS..], panel, steps: self.steps };
-                let result = Target { result, finish, start, top, columns: columns.clone() };
+                let height = if STORED == FULL { height } else { 1 << height.ilog2() };
+                let (top, numbers) =
+                    (number(row(slot)), (slot..slot + height).map(|slot| number(row(slot))));
+                let is_adjacent = number(row(slot + height - 1)) == top + height - 1;
+                assert!(top + height <= rows);
+                let plain = &Finish::default();
+                let target = if is_adjacent {
+                    Target {
+                        result: result.reborrow(),
+                        finish,
+                        start,
+                        top,
+                        columns: columns.clone(),
+                    }
+                } else {
+                    // Rows with listed ones between them are summed apart, and finished one by one.
+                    for (number, sums) in numbers.clone().zip(&mut apart) {
+                        start
+                            .fill(&mut sums[..columns.len()], &result.row(number)[columns.clone()]);
+                    }
+                    let result = Matrix::new(apart.as_flattened_mut(), most, VECTORS * MAX_LANES);
+                    Target {
+                        result,
+                        finish: plain,
+                        start: Start::Existing,
+                        top: 0,
+                        columns: 0..width,
+                    }
+                };
                 macro_rules! by_height {
                     ($($height:literal)+) => {
-                        // SAFETY: the rows, the panel and the bias were cut to size above.
-                        unsafe {
-                            match height {
-                                $($height if $height <= most && (STORED == FULL || usize::is_power_of_two($height)) => {
-                                    tile.run::<S, $height, STORED, true>(simd, result, fetch)
-                                })+
-                                _ => tile.run::<S, 1, STORED, false>(simd, result, fetch),
-                            }
+                        match height {
+                            $($height if $height <= most && (STORED == FULL || usize::is_power_of_two($height)) => {
+                                // SAFETY: the rows, the panel and the bias were cut to size above.
+                                unsafe { tile(slot).run::<S, $height, STORED>(simd, target, fetch) }
+                            })+
+                            _ => unreachable!(),
                         }
                     };
                 }
                 by_height!(1 2 3 4 5 6 7 8);
-                top += height.max(1);
+                for (number, sums) in numbers.zip(&apart).filter(|_| !is_adjacent) {
+                    let counts = [columns.len().min(lanes), columns.len().saturating_sub(lanes)];
+                    // SAFETY: `sums` has a row of a panel. The result has row `number`, which was
+                    // read above.
+                    unsafe {
+                        let sums = [panel_row::<S, FULL>(simd, sums.as_ptr())];
+                        finish.store(simd, sums, (result, (number, first)), (1, counts));
+                    }
+                }
+                slot += height;
+            }
+            for slot in crossed..rows {
+                // A few rows read too little of the next panel to fetch it all.
+                if rows >= most {
+                    (0..self.steps / most).for_each(|_| fetch.step());
+                }
+                let top = number(row(slot));
+                assert!(top < rows);
+                let target = Target {
+                    result: result.reborrow(),
+                    finish,
+                    start,
+                    top,
+                    columns: columns.clone(),
+                };
+                // SAFETY: as above.
+                unsafe { tile(slot).run_listed::<S, STORED>(simd, target) };
             }
             fetch.next = fetch.next.min(following);
         }
@@ -196,70 +216,82 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    /// Without `CROSSED`, it undoes the columns' scales first and multiplies plainly.
-    ///
     /// # Safety
     /// There are `ROWS` rows here and in the target. The panel has all the steps.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    unsafe fn run<S: Simd, const ROWS: usize, const STORED: u8, const CROSSED: bool>(
+    unsafe fn run<S: Simd, const ROWS: usize, const STORED: u8>(
         &self,
         simd: S,
-        target: Target<'_, '_>,
+        target: Target<'_>,
         fetch: &mut Fetch,
     ) {
         let (lanes, rows, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
-        let row_floats = if STORED == FULL { VECTORS * lanes } else { lanes };
         let (mut sums, mut ahead) = ([[splat(simd, 0.0); VECTORS]; ROWS], *fetch);
         target.finish.fetch::<S, ROWS, VECTORS>((target.top, target.columns.start));
         // SAFETY: every access is to the result, the bias, the panel or one of the rows.
         unsafe {
-            if CROSSED {
-                let excess = panel_row::<S, FULL>(simd, header);
-                for row in 0..ROWS {
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = excess[vector] + *rows.add(row * ROW_FLOATS + EXCESS);
-                    }
+            let excess = panel_row::<S, FULL>(simd, header);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] = excess[vector] + *rows.add(row * ROW_FLOATS + EXCESS);
                 }
             }
             let (mut left, mut right) = (rows, header.add(HEADER_ROWS * VECTORS * lanes));
             for _ in 0..self.steps {
                 ahead.step();
-                if CROSSED {
-                    cross::<S, ROWS, STORED>(simd, &mut sums, left, right);
-                } else if (0..3).any(|third| *left.add(third * MOST_STEPS) != 0.0) {
-                    // The weights are finite, so zeros add nothing.
-                    let inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
-                    for third in 0..3 {
-                        let [a, b] = panel_row::<S, STORED>(simd, right.add(third * row_floats));
-                        let weights = [a * inverses[0], b * inverses[1]];
-                        add_plainly(simd, &mut sums[0], *left.add(third * MOST_STEPS), weights);
-                    }
-                }
-                (left, right) = (left.add(1), right.add(3 * row_floats));
+                cross::<S, ROWS, STORED>(simd, &mut sums, left, right);
+                (left, right) = (left.add(1), right.add(3 * row_floats::<S, STORED>()));
             }
             *fetch = ahead;
 
-            let mut inverses = [splat(simd, 1.0); VECTORS];
-            if CROSSED {
-                inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
-                for row in 0..ROWS {
-                    for vector in 0..VECTORS {
-                        sums[row][vector] *= *rows.add(row * ROW_FLOATS + INVERSE);
-                    }
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    sums[row][vector] *= *rows.add(row * ROW_FLOATS + INVERSE);
                 }
             }
-            match target.columns.len() {
-                columns if columns == VECTORS * lanes => {
-                    target.store(simd, (sums, inverses), [lanes; VECTORS])
-                }
-                columns => {
-                    let counts = [columns.min(lanes), columns.saturating_sub(lanes)];
-                    target.store(simd, (sums, inverses), counts)
-                }
-            }
+            target.store(simd, sums, panel_row::<S, FULL>(simd, header.add(VECTORS * lanes)));
         }
     }
+
+    /// Multiplies the listed elements of one row plainly, with the columns' scales undone first.
+    /// The weights are finite, so the zeros that the list leaves out add nothing.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), with one row that is listed.
+    #[inline(always)]
+    unsafe fn run_listed<S: Simd, const STORED: u8>(&self, simd: S, target: Target<'_>) {
+        let (lanes, row, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
+        // Two sums hide some of the latency of one.
+        let mut sums = [[splat(simd, 0.0); VECTORS]; 2];
+        // SAFETY: each place is at one of the steps.
+        unsafe {
+            let inverses = panel_row::<S, FULL>(simd, header.add(VECTORS * lanes));
+            let steps = header.add(HEADER_ROWS * VECTORS * lanes);
+            for pair in listed_places(self.rows).chunks(2) {
+                for (sum, &place) in sums.iter_mut().zip(pair) {
+                    let (third, step) =
+                        (usize::from(place) / MOST_STEPS, usize::from(place) % MOST_STEPS);
+                    let from = steps.add((3 * step + third) * row_floats::<S, STORED>());
+                    let [a, b] = panel_row::<S, STORED>(simd, from);
+                    add_plainly(
+                        simd,
+                        sum,
+                        *row.add(place.into()),
+                        [a * inverses[0], b * inverses[1]],
+                    );
+                }
+            }
+            let sum = [sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]];
+            target.store(simd, [sum], [splat(simd, 1.0); VECTORS]);
+        }
+    }
+}
+
+/// The floats that hold one depth of a panel.
+#[inline(always)]
+fn row_floats<S: Simd, const STORED: u8>() -> usize {
+    Floats::<S>::LEN * if STORED == FULL { VECTORS } else { 1 }
 }
 
 /// Takes one step.
@@ -274,8 +306,7 @@ unsafe fn cross<S: Simd, const ROWS: usize, const STORED: u8>(
     right: *const f32,
 ) {
     const LAG: usize = 3;
-    let lanes = Floats::<S>::LEN;
-    let row_floats = if STORED == FULL { VECTORS * lanes } else { lanes };
+    let (lanes, row_floats) = (Floats::<S>::LEN, row_floats::<S, STORED>());
     // SAFETY: a step has three depths in each row and in the panel.
     unsafe {
         let factor = |row: usize, third: usize| *left.add(row * ROW_FLOATS + third * MOST_STEPS);
@@ -339,8 +370,8 @@ unsafe fn panel_row<S: Simd, const STORED: u8>(simd: S, from: *const f32) -> [Fl
 }
 
 /// Where a tile goes: at most a panel's `columns` of `result`, from row `top` on.
-struct Target<'a, 'm> {
-    result: &'a mut Matrix<'m>,
+struct Target<'a> {
+    result: Matrix<'a>,
     /// It is over the whole of `result`.
     finish: &'a Finish<'a>,
     /// A bias has a value for each of the columns.
@@ -349,14 +380,38 @@ struct Target<'a, 'm> {
     columns: Range<usize>,
 }
 
-impl Target<'_, '_> {
+impl Target<'_> {
     /// Finishes and stores the start plus the sums times their columns' inverse scales.
     ///
     /// # Safety
-    /// The target has `ROWS` rows of `counts` floats.
+    /// The target has `ROWS` rows.
     #[inline(always)]
     unsafe fn store<S: Simd, const ROWS: usize>(
         self,
+        simd: S,
+        sums: [[Floats<S>; VECTORS]; ROWS],
+        inverses: [Floats<S>; VECTORS],
+    ) {
+        let (lanes, columns) = (Floats::<S>::LEN, self.columns.len());
+        // SAFETY: the caller's promise, and the counts add up to the columns.
+        unsafe {
+            if columns == VECTORS * lanes {
+                self.store_counted(simd, (sums, inverses), [lanes; VECTORS])
+            } else {
+                self.store_counted(
+                    simd,
+                    (sums, inverses),
+                    [columns.min(lanes), columns.saturating_sub(lanes)],
+                )
+            }
+        }
+    }
+
+    /// # Safety
+    /// The target has `ROWS` rows of `counts` floats.
+    #[inline(always)]
+    unsafe fn store_counted<S: Simd, const ROWS: usize>(
+        mut self,
         simd: S,
         (mut sums, inverses): ([[Floats<S>; VECTORS]; ROWS], [Floats<S>; VECTORS]),
         counts: [usize; VECTORS],
@@ -379,7 +434,7 @@ impl Target<'_, '_> {
                 }
                 from = from.wrapping_add(pitch);
             }
-            self.finish.store(simd, sums, (self.result, corner), (ROWS, counts));
+            self.finish.store(simd, sums, (&mut self.result, corner), (ROWS, counts));
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::simd::{
 };
 
 /// About how many depths are decoded at a time.
-const PIECE: usize = 256;
+const PIECE: usize = 128;
 
 pub(super) fn plan(
     isa: InstructionSet,

@@ -1,6 +1,8 @@
 //! Windows over each channel alone: depthwise convolution. Vectors run along the channels.
 #![expect(unsafe_code, reason = "one bounds check serves all the loads of a tile")]
 
+pub(super) mod planar;
+
 use std::ops::Range;
 
 use stepwell_components::elements;
