@@ -34,8 +34,9 @@ def build_stepwell() -> Path:
 
 
 def read_feed(case: Path) -> Feed:
-    """The inputs in a `test_data_set_N` folder."""
-    tensors = (onnx.load_tensor(path) for path in case.glob("input_*.pb"))
+    """The inputs in a `test_data_set_N` folder, in order."""
+    paths = sorted(case.glob("input_*.pb"), key=lambda path: int(path.stem.removeprefix("input_")))
+    tensors = (onnx.load_tensor(path) for path in paths)
     return {tensor.name: onnx.numpy_helper.to_array(tensor).copy() for tensor in tensors}
 
 
