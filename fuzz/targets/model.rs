@@ -27,7 +27,7 @@ fn input(port: &Port, open: usize, seed: &[u8]) -> Result<Value> {
 fn run(bytes: &[u8]) -> Result {
     static ENGINE: LazyLock<Engine> = LazyLock::new(Engine::new);
     let model = ENGINE.load_bytes(bytes)?;
-    let (threads, optimize) = (Some(1 + bytes.len() / 2 % 2), bytes.len() % 4 > 0);
+    let (threads, optimize) = (Some(1 + bytes.len() / 2 % 2), !bytes.len().is_multiple_of(4));
     let options =
         SessionOptions { threads, optimize, memory_limit: Some(MEMORY), ..Default::default() };
     let mut session = model.session_with(options)?;

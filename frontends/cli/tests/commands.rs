@@ -94,10 +94,10 @@ fn bench_and_inspect_print_json() {
             && bench["load_ns"].is_u64()
             && bench["median_ns"].as_u64() <= bench["p99_ns"].as_u64()
     );
-    let inspect = json("inspect model.onnx --json --dim batch=64");
+    let inspect = json("inspect model.onnx --json --dim batch=8");
     assert_eq!(
         (&inspect["inputs"][0]["shape"], &inspect["peak_live_bytes"]),
-        (&serde_json::json!(["batch", 4]), &2048.into())
+        (&serde_json::json!(["batch", 4]), &256.into())
     );
     assert_eq!(inspect["arena_bytes"], 2048);
 }

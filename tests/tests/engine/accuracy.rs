@@ -17,6 +17,7 @@ fn elementary_functions_are_accurate_on_every_instruction_set() {
         -70000.0,
         88.7,
         -86.0,
+        -47.3,
         100.0,
         -100.0,
         1e30,

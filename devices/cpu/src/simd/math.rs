@@ -5,7 +5,9 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
 
-use super::{Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, at_least, at_most, splat};
+use super::{
+    Floats, Select, Simd, SimdBase, SimdFloat, SimdMask, at_least, at_most, is_portable, splat,
+};
 
 /// Adding this to a small float leaves it rounded to an integer, held in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
@@ -42,14 +44,6 @@ fn exp2_in_range<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
     polynomial(simd, x - (rounded - BIASED), EXP2) * power_of_two::<S>(rounded)
 }
 
-/// Two factors of `2^(x * scale)`, where the exponent is from -127 to 128. The first is near 1.
-#[inline(always)]
-fn exp2_factors<S: Simd>(simd: S, x: Floats<S>, scale: f32) -> (Floats<S>, Floats<S>) {
-    let rounded = x.mul_add(scale, BIASED);
-    let fraction = x.mul_add(scale, splat(simd, BIASED) - rounded);
-    (polynomial(simd, fraction, EXP2), power_of_two::<S>(rounded))
-}
-
 /// `e^x`. Results under 3e-38 are 0.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
@@ -68,8 +62,10 @@ pub(crate) fn exp<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
 /// `e^x` for `x` up to 0, to an absolute error of 2e-7. Results under 8e-39 are 0.
 #[inline(always)]
 pub(crate) fn exp_of_negative<S: Simd>(simd: S, x: Floats<S>) -> Floats<S> {
-    let (near_one, power) = exp2_factors(simd, at_least(simd, x, -88.0), LOG2_E);
-    near_one * power
+    let x = at_least(simd, x, -88.0);
+    let rounded = x.mul_add(LOG2_E, BIASED);
+    let fraction = x.mul_add(LOG2_E, splat(simd, BIASED) - rounded);
+    polynomial(simd, fraction, EXP2) * power_of_two::<S>(rounded)
 }
 
 #[inline(always)]
@@ -87,13 +83,20 @@ pub(crate) fn min<S: Simd>(a: Floats<S>, b: Floats<S>) -> Floats<S> {
     (b.simd_lt(a) | b.is_nan()).select(b, a)
 }
 
-/// `scale * sigmoid(x)`, to a relative error of 3e-7, and 2e-8 more for each unit below 0.
+/// `scale * sigmoid(x)`
 #[inline(always)]
 pub(crate) fn gated<S: Simd>(simd: S, scale: Floats<S>, x: Floats<S>) -> Floats<S> {
+    /// What `LOG2_E` lacks.
+    const REST: f32 = (std::f64::consts::LOG2_E - LOG2_E as f64) as f32;
+    // The shorter way needs multiply-adds that round once.
+    if is_portable(simd) {
+        return scale / (exp(simd, -x) + 1.0);
+    }
     // The lower bound makes the power infinite.
     let x = at_most(simd, at_least(simd, x, -88.8), 30.0);
-    let (near_one, power) = exp2_factors(simd, x, -LOG2_E);
-    scale / near_one.mul_add(power, 1.0)
+    let rounded = x.mul_add(-LOG2_E, BIASED);
+    let fraction = x.mul_add(-REST, x.mul_add(-LOG2_E, splat(simd, BIASED) - rounded));
+    scale / polynomial(simd, fraction, EXP2).mul_add(power_of_two::<S>(rounded), 1.0)
 }
 
 #[inline(always)]

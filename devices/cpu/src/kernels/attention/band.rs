@@ -21,8 +21,9 @@ use crate::simd::{
 const BLOCK: usize = 120;
 
 /// The floats of workspace that [`attend`] takes.
-pub(super) fn workspace(isa: InstructionSet, depth: usize, width: usize) -> usize {
-    (depth + BLOCK + width) * isa.panel_width()
+pub(super) fn workspace(isa: InstructionSet, sizes: &Sizes, width: usize) -> usize {
+    let pitch = sizes.queries.next_multiple_of(isa.lanes()).min(isa.panel_width());
+    (sizes.depth + sizes.keys.min(BLOCK) + width) * pitch
 }
 
 /// Fills `result`, which has at most a panel's width of rows.
@@ -36,11 +37,12 @@ pub(super) fn attend(
     let (rows, width) = (result.rows(), result.columns());
     let pitch = rows.next_multiple_of(isa.lanes());
     let (queries, rest) = workspace.split_at_mut(sizes.depth * pitch);
-    let (scores, sums) = rest[..(BLOCK + width) * pitch].split_at_mut(BLOCK * pitch);
+    let block = sizes.keys.min(BLOCK);
+    let (scores, sums) = rest[..(block + width) * pitch].split_at_mut(block * pitch);
     if rows < pitch {
         // Spare lanes are dropped, but what they hold by chance might be slow to compute with.
         queries.fill(0.0);
-        scores[..sizes.keys.min(BLOCK) * pitch].fill(0.0);
+        scores.fill(0.0);
     }
     transpose((head.query, sizes.query_strides), queries, [sizes.depth, rows, pitch]);
     let band = &mut Band { sizes, head, rows, queries, scores, sums: &mut *sums };

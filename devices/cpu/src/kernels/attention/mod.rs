@@ -120,7 +120,7 @@ fn plan(isa: InstructionSet, resize: &mut Resize<'_>, op: Attention) -> Result {
     let (count, is_few, lanes) = (elements(batch), few::suits(&sizes), isa.lanes());
     // Bands are whole vectors of queries, and as even as that allows.
     let (vectors, bands) = (queries.div_ceil(lanes), queries.div_ceil(isa.panel_width()));
-    let scratch = if is_few { keys } else { band::workspace(isa, depth, width) };
+    let scratch = if is_few { keys } else { band::workspace(isa, &sizes, width) };
     let nanos = (count * queries.max(8)).saturating_mul(keys) / 100 * (depth + width + 32);
     let blocks = resize.split(nanos, count * bands);
     resize.workspace::<f32>(scratch.next_multiple_of(MAX_LANES) * resize.workers(blocks))?;
