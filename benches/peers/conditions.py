@@ -46,6 +46,7 @@ PAUSE = 0.03
 # For some models, a case, and its inputs with a length that is shorter by a given amount.
 SHORTER: dict[str, tuple[int, Callable[[str, Any, int], Any]]] = {
     "minilm": (1, lambda _, x, by: x[:, by:]),
+    "minilm_int8": (1, lambda _, x, by: x[:, by:]),
     "ppocr_rec": (0, lambda _, x, by: x[..., by:]),
     "piper": (0, lambda name, x, by: {"input": x[..., by:], "input_lengths": x - by}.get(name, x)),
     "smollm2": (
@@ -121,10 +122,14 @@ class Subject:
 
 
 def idle_share(binary: Path, folder: Path) -> float:
-    """The share of a core that two threads use, loading and short calls included, with pauses."""
-    steps, case = 100, folder / "test_data_set_2"
-    options = [f"--inputs={case}", "--threads=2", f"--pause={PAUSE}", f"--steps={steps}", "--json"]
-    return measured(binary, "bench", folder / "model.onnx", *options)["cpu"] / (steps * PAUSE)
+    """The share of a core that pauses between short calls add to what two threads use."""
+    steps, case = 200, folder / "test_data_set_2"
+    command = [binary, "bench", folder / "model.onnx", f"--inputs={case}", "--threads=2", "--json"]
+    paused, busy = (
+        measured(*map(str, command), f"--steps={steps}", f"--pause={pause}")["cpu"]
+        for pause in (PAUSE, 0)
+    )
+    return (paused - busy) / (steps * PAUSE)
 
 
 def write_feed(feed: Feed, case: Path) -> None:
@@ -160,9 +165,7 @@ def main() -> None:
                 compare.print_row(subject.folder.name, *cells)
             if (folder := args.models / "silero_vad") in folders:
                 share = idle_share(binary, folder)
-                print(
-                    f"\nCalled every {PAUSE * 1e3:.0f} ms, silero_vad uses {share:.1%} of a core."
-                )
+                print(f"\nPauses of {PAUSE * 1e3:.0f} ms cost silero_vad {share:.1%} of a core.")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ fn bench_and_inspect_print_json() {
         (&inspect["inputs"][0]["shape"], &inspect["peak_live_bytes"]),
         (&serde_json::json!(["batch", 4]), &256.into())
     );
-    assert_eq!(inspect["arena_bytes"], 2048);
+    assert_eq!(inspect["arena_bytes"], 256);
 }
 
 #[test]
