@@ -7,10 +7,12 @@ has no headers: conda-forge's `onnxruntime-cpp` has them.
 
 import argparse
 import ctypes
+import functools
 import os
 import subprocess
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read when ONNX Runtime loads.
 
@@ -80,15 +82,26 @@ def c_timer(driver: ctypes.CDLL, runtime: str, model: Path, feed: timing.Feed) -
     return measure
 
 
+def python_timer(runtime: ModuleType, model: Path, feed: timing.Feed) -> timing.Timer:
+    """Opens a session for each round, as the other timers do: where its weights land matters."""
+
+    def measure(seconds: float) -> float:
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = 1
+        run = functools.partial(runtime.InferenceSession(model, options).run, None)
+        return timing.python_timer(run, [feed], has_workers=False)(seconds)
+
+    return measure
+
+
 def report(label: str, model: Path, case: Path, binary: Path, driver: ctypes.CDLL) -> None:
     feed = timing.read_feed(case)
-    session = stepwell.InferenceSession(model, stepwell.SessionOptions(intra_op_num_threads=1))
     timers = {
         "Rust": timing.stepwell_timer(binary, model, [case], "--threads=1"),
         "C": c_timer(driver, "stepwell", model, feed),
         "ORT C": c_timer(driver, "onnxruntime", model, feed),
-        "Python": timing.python_timer(lambda feed: session.run(None, feed), [feed]),
-        "ORT Python": timing.python_timer(timing.onnxruntime_call(model, threads=1), [feed]),
+        "Python": python_timer(stepwell, model, feed),
+        "ORT Python": python_timer(onnxruntime, model, feed),
     }
     times = timing.interleave(timers, rounds=9, seconds=0.15)
     cells = [label, f"{times['Rust']:,.0f}"]

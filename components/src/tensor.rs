@@ -193,6 +193,7 @@ impl<'a> TensorView<'a> {
     }
 
     /// Borrows aligned `bytes` whose elements lie `strides` apart. No strides mean row-major.
+    #[inline(always)]
     pub fn strided(
         dtype: DType,
         shape: &'a [usize],

@@ -75,7 +75,12 @@ impl Ports {
         if self.list.get(likely).is_some_and(|port| *port.name == *name) {
             return Ok(likely);
         }
-        self.by_name.get(name).copied().ok_or_else(|| {
+        // Among a few names, lengths settle most comparisons before a hash would be ready.
+        let found = match self.list.len() {
+            ..=8 => self.list.iter().position(|port| *port.name == *name),
+            _ => self.by_name.get(name).copied(),
+        };
+        found.ok_or_else(|| {
             let names: Vec<&str> = self.listed().iter().map(|port| &*port.name).collect();
             let kind = if self.listed < self.list.len() { "input or weight" } else { self.kind };
             error!(Invalid, "the model has no {kind} '{name}'; it has: {}", names.join(", "))

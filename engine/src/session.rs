@@ -332,6 +332,7 @@ pub struct Outputs<'a> {
 impl<'a> Outputs<'a> {
     /// The output or pinned tensor called `name`. For a sequence or an optional, use
     /// [`value`](Self::value): this shows only its elements, end to end.
+    #[inline]
     pub fn get(&self, name: &str) -> Result<TensorView<'a>> {
         let pinned = self
             .pins

@@ -335,6 +335,7 @@ pub struct Results<'a> {
 impl<'a> Results<'a> {
     /// Number `index` of the program's outputs. A carried one shows the state that it became.
     /// There is none for a pinned tensor that the step did not compute.
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Option<TensorView<'a>> {
         let (runtime, Scheduler { world, tensors, .. }) = (self.runtime, self.scheduler);
         let tensor = match runtime.states.by_output.get(index)? {

@@ -98,7 +98,7 @@ impl StepwellTensor {
     ///
     /// # Safety
     /// Each of its pointers must be null or valid for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn view<'a>(&self) -> Result<(&'a str, TensorView<'a>)> {
         // SAFETY: the caller promises it.
         let name = unsafe { pointer::text("a tensor's name", self.name) }?;

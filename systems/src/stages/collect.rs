@@ -12,6 +12,14 @@ pub(super) fn collect(
     mut runtime: ResMut<'_, Runtime>,
     tensors: Query<'_, '_, (&Shape, &Layout, &Address)>,
 ) {
+    copy_outputs(&mut runtime, &tensors);
+}
+
+#[inline]
+pub(super) fn copy_outputs(
+    runtime: &mut Runtime,
+    tensors: &Query<'_, '_, (&Shape, &Layout, &Address)>,
+) {
     runtime.attempt(|runtime| {
         for &index in &runtime.copied_outputs {
             let returned = &runtime.returned[index];

@@ -8,8 +8,16 @@ use stepwell_components::memory::Address;
 use crate::actors::LoopCount;
 use crate::runtime::{Present, Runtime};
 
+pub(super) type CommittedTensors<'w, 's> =
+    Query<'w, 's, (&'static mut Shape, &'static mut Layout, &'static mut Address)>;
+
 /// Counts the step, so that the end-of-step hooks after it see it counted.
 pub(super) fn count(mut runtime: ResMut<'_, Runtime>, mut counts: Query<'_, '_, &mut LoopCount>) {
+    count_step(&mut runtime, &mut counts);
+}
+
+#[inline]
+pub(super) fn count_step(runtime: &mut Runtime, counts: &mut Query<'_, '_, &mut LoopCount>) {
     runtime.attempt(|runtime| {
         let count = counts.get_mut(runtime.loop_count).present()?.into_inner();
         (count.current, count.total, count.provisional) =
@@ -23,7 +31,7 @@ pub(super) fn count(mut runtime: ResMut<'_, Runtime>, mut counts: Query<'_, '_, 
 pub(super) fn commit(
     mut runtime: ResMut<'_, Runtime>,
     mut counts: Query<'_, '_, &mut LoopCount>,
-    mut tensors: Query<'_, '_, (&mut Shape, &mut Layout, &mut Address)>,
+    mut tensors: CommittedTensors<'_, '_>,
 ) {
     runtime.attempt(|runtime| {
         // Every check comes before the first change.

@@ -13,8 +13,8 @@ use stepwell_components::task::{Context, Tasks};
 use stepwell_components::{Result, catch_panic};
 
 use super::infer::blame;
-use super::route::RoutedTensors;
-use crate::actors::{LoopEntrance, Segment};
+use super::route::Router;
+use crate::actors::Segment;
 use crate::control::Interrupt;
 use crate::executor::Executor;
 use crate::plan::{Plan, PlannedFork};
@@ -50,12 +50,10 @@ impl<'a, 'w, 's> Kernels<'a, 'w, 's> {
 /// What it takes to run a plan.
 #[derive(SystemParam)]
 pub(crate) struct Launcher<'w, 's> {
-    runtime: ResMut<'w, Runtime>,
-    segments: Query<'w, 's, &'static mut Segment>,
+    pub runtime: ResMut<'w, Runtime>,
     tasks: Query<'w, 's, (Entity, &'static Tasks)>,
     origins: Query<'w, 's, &'static Origin>,
-    loops: Query<'w, 's, &'static mut LoopEntrance>,
-    tensors: RoutedTensors<'w, 's>,
+    pub router: Router<'w, 's>,
 }
 
 pub(super) fn launch(mut launcher: Launcher<'_, '_>) {
@@ -66,7 +64,7 @@ impl Launcher<'_, '_> {
     /// Runs the plan's launches that have not yet, up to number `end`.
     pub(crate) fn run_until(&mut self, end: usize) {
         self.runtime.attempt(|runtime| {
-            let mut segment = self.segments.get_mut(runtime.segment).present()?;
+            let mut segment = self.router.segments.get_mut(runtime.segment).present()?;
             advance(runtime, &mut segment, end, &Kernels::new(&self.tasks, &self.origins)?)
         });
     }
@@ -76,16 +74,16 @@ impl Launcher<'_, '_> {
     #[inline]
     pub(crate) fn finish(&mut self, may_turn: bool) {
         self.runtime.attempt(|runtime| {
-            let segment = self.segments.get_mut(runtime.segment).present()?.into_inner();
+            let segment = self.router.segments.get_mut(runtime.segment).present()?.into_inner();
             let (kernels, end) =
                 (&Kernels::new(&self.tasks, &self.origins)?, segment.plan.launches.len());
             advance(runtime, segment, end, kernels)?;
 
             let may_turn = may_turn && segment.plan.is_complete && !runtime.is_watched;
             let Some(actor) = segment.turns_inside.filter(|_| may_turn) else { return Ok(()) };
-            let actor = self.loops.get_mut(actor).present()?.into_inner();
+            let actor = self.router.loops.get_mut(actor).present()?.into_inner();
             let mut is_settled = actor
-                .hand_on_shapes(&mut self.tensors)
+                .hand_on_shapes(&mut self.router.tensors)
                 .map_err(|error| actor.def.origin.blame(error))?;
             while is_settled {
                 actor.turn(runtime).map_err(|error| actor.def.origin.blame(error))?;

@@ -4,6 +4,7 @@ mod allocate;
 mod collect;
 mod count;
 pub(crate) mod infer;
+mod joined;
 pub(crate) mod launch;
 mod loops;
 mod prepare;
@@ -28,44 +29,80 @@ pub(crate) struct Schedules {
     pub end: Schedule,
 }
 
+/// A system of a step.
+enum Part {
+    /// That of a stage.
+    Own(Stage),
+    Commit,
+    Other(ScheduleConfigs<ScheduleSystem>),
+}
+
 impl Schedules {
     pub(crate) fn new(world: &mut World, extensions: &Extensions) -> Result<Self> {
+        use Part::Own;
+        use Stage::*;
         let mut watchers = Watchers::new(world, extensions)?;
-        let mut build = |stages: &[Stage]| {
-            let mut systems = Vec::new();
+        let mut parts = |stages: &[Stage]| {
+            let mut parts = Vec::new();
             for &stage in stages {
                 let mut at = |position| added(world, extensions, position);
-                let own = match watchers.take_if(|_| stage == Stage::Launch) {
-                    Some(mut watchers) => {
-                        (move |world: &mut World| watchers.launch(world)).into_configs()
-                    }
-                    None => built_in(stage),
-                };
-                let in_stage = [own].into_iter().chain(at(stage.into())?);
-                systems.extend(at(stage.before())?);
-                systems.extend(in_stage.map(|system| system.in_set(stage)));
-                systems.extend(at(stage.after())?);
-                if stage == Stage::Count {
-                    systems.push(count::commit.into_configs());
-                }
+                parts.extend(at(stage.before())?.into_iter().map(Part::Other));
+                parts.push(watchers.take_if(|_| stage == Launch).map_or(
+                    Own(stage),
+                    |mut watchers| {
+                        Part::Other((move |world: &mut World| watchers.launch(world)).in_set(stage))
+                    },
+                ));
+                parts.extend(
+                    at(stage.into())?.into_iter().map(|system| Part::Other(system.in_set(stage))),
+                );
+                parts.extend(at(stage.after())?.into_iter().map(Part::Other));
             }
-            let mut schedule = serial_schedule();
-            schedule.add_systems(
-                systems
-                    .into_iter()
-                    .reduce(|first, then| (first, then).chain())
-                    .expect("there are stages"),
-            );
-            schedule.initialize(world).map_err(|error| error!(System, "{error}"))?;
-            Ok::<_, stepwell_components::Error>(schedule)
+            Ok::<_, stepwell_components::Error>(parts)
         };
-        Ok(Self {
-            begin: build(&[Stage::Prepare])?,
-            plan: build(&[Stage::Infer, Stage::Resize, Stage::Allocate, Stage::Record])?,
-            launch: build(&[Stage::Launch, Stage::Route])?,
-            end: build(&[Stage::Collect, Stage::Count])?,
-        })
+        let (mut begin, plan) = (parts(&[Prepare])?, parts(&[Infer, Resize, Allocate, Record])?);
+        let (launch, mut end) = (parts(&[Launch, Route])?, parts(&[Collect, Count])?);
+        end.push(Part::Commit);
+        if let ([.., Own(Prepare)], [Own(Launch), Own(Route)]) = (&begin[..], &launch[..]) {
+            begin.extend([Own(Launch), Own(Route)]);
+        }
+        let [begin, plan, launch, end] =
+            [begin, plan, launch, end].map(|parts| schedule(world, parts));
+        Ok(Self { begin: begin?, plan: plan?, launch: launch?, end: end? })
     }
+}
+
+/// Chains `parts`, and joins the neighbours that can be.
+fn schedule(world: &mut World, mut parts: Vec<Part>) -> Result<Schedule> {
+    use Part::{Commit, Other, Own};
+    use Stage::*;
+    let mut systems = Vec::new();
+    while !parts.is_empty() {
+        let (count, system) = match parts[..] {
+            [Own(Prepare), Own(Launch), Own(Route), ..] => {
+                (3, joined::prepare_and_launch.into_configs())
+            }
+            [Own(Launch), Own(Route)] if systems.is_empty() => {
+                (2, joined::launch_and_route.into_configs())
+            }
+            [Own(Collect), Own(Count), Commit] => {
+                (3, joined::collect_count_and_commit.into_configs())
+            }
+            [Own(Collect), Own(Count), ..] => (2, joined::collect_and_count.into_configs()),
+            _ => match parts.remove(0) {
+                Own(stage) => (0, built_in(stage).in_set(stage)),
+                Commit => (0, count::commit.into_configs()),
+                Other(system) => (0, system),
+            },
+        };
+        parts.drain(..count);
+        systems.push(system);
+    }
+    let mut schedule = serial_schedule();
+    let chain = systems.into_iter().reduce(|first, then| (first, then).chain());
+    schedule.add_systems(chain.expect("there are stages"));
+    schedule.initialize(world).map_err(|error| error!(System, "{error}"))?;
+    Ok(schedule)
 }
 
 /// New instances of the users' systems at `position`.

@@ -15,6 +15,16 @@ pub(super) fn prepare(
     mut counts: Query<'_, '_, &mut LoopCount>,
     mut router: Router<'_, '_>,
 ) {
+    prepare_step(&mut runtime, &actors, &mut counts, &mut router);
+}
+
+#[inline]
+pub(super) fn prepare_step(
+    runtime: &mut Runtime,
+    actors: &Query<'_, '_, &DataPrepare>,
+    counts: &mut Query<'_, '_, &mut LoopCount>,
+    router: &mut Router<'_, '_>,
+) {
     runtime.attempt(|runtime| {
         if let Some(wanted) = runtime.new_call {
             let mut count = counts.get_mut(runtime.loop_count).present()?;
@@ -34,7 +44,7 @@ pub(super) fn prepare(
                 router.set(tensor.entity, given.shape.get(), &given.layout, address)?;
             }
         }
-        prepare_states(runtime, inputs, &mut router)?;
+        prepare_states(runtime, inputs, router)?;
         (runtime.cursor, runtime.draw.turn) = (0, 0);
         router.advance(runtime)
     });

@@ -16,24 +16,14 @@ pub(super) type RoutedTensors<'w, 's> =
 
 /// What it takes to move along the route.
 #[derive(SystemParam)]
-pub(super) struct Router<'w, 's> {
-    segments: Query<'w, 's, &'static mut Segment>,
-    loops: Query<'w, 's, &'static mut LoopEntrance>,
-    tensors: RoutedTensors<'w, 's>,
+pub(crate) struct Router<'w, 's> {
+    pub segments: Query<'w, 's, &'static mut Segment>,
+    pub loops: Query<'w, 's, &'static mut LoopEntrance>,
+    pub tensors: RoutedTensors<'w, 's>,
 }
 
 pub(super) fn route(mut runtime: ResMut<'_, Runtime>, mut router: Router<'_, '_>) {
-    runtime.attempt(|runtime| {
-        if runtime.pipeline.is_active
-            && !router.segments.get(runtime.segment).present()?.plan.is_complete
-        {
-            runtime.phase = Phase::Plan;
-            return Ok(());
-        }
-        runtime.pipeline.finish();
-        runtime.cursor += 1;
-        router.advance(runtime)
-    });
+    router.leave(&mut runtime);
 }
 
 /// Describes a tensor that no kernel writes. Returns whether its shape changed.
@@ -75,6 +65,22 @@ impl Router<'_, '_> {
         address: Address,
     ) -> Result {
         set(&mut self.tensors, tensor, dims, layout, address).map(drop)
+    }
+
+    /// Moves on from the segment that has launched, unless more of it is being planned.
+    #[inline]
+    pub(super) fn leave(&mut self, runtime: &mut Runtime) {
+        runtime.attempt(|runtime| {
+            if runtime.pipeline.is_active
+                && !self.segments.get(runtime.segment).present()?.plan.is_complete
+            {
+                runtime.phase = Phase::Plan;
+                return Ok(());
+            }
+            runtime.pipeline.finish();
+            runtime.cursor += 1;
+            self.advance(runtime)
+        });
     }
 
     /// Runs the actors from the cursor on, and stops at the first segment.
