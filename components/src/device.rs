@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use ahash::AHashMap;
 use bevy_ecs::component::Component;
 
+use crate::accelerator::{Accelerator, RawStream};
 use crate::queue::Queue;
 use crate::{Buffer, Error, Result, Tensor, error};
 
@@ -63,7 +64,7 @@ pub trait DeviceRuntime: Any + Send + Sync {
     /// A line about the hardware, for listings.
     fn describe(&self) -> String;
 
-    /// Allocates exactly `bytes`.
+    /// Allocates exactly `bytes` that the host can address.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
     /// Opens a stream for one session, which uses up to `threads` host threads, or one a core.
@@ -72,6 +73,13 @@ pub trait DeviceRuntime: Any + Send + Sync {
     /// Opens a queue for one session, if the device is asynchronous. Without one, each kernel
     /// runs as it is launched.
     fn queue(&self) -> Result<Option<Box<dyn Queue>>> {
+        Ok(None)
+    }
+
+    /// Opens an accelerator for one session, on the caller's `stream` or on one of its own, if the
+    /// host cannot address the device's memory.
+    fn accelerator(&self, stream: Option<RawStream>) -> Result<Option<Arc<dyn Accelerator>>> {
+        let _ = stream;
         Ok(None)
     }
 

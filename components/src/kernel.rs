@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bevy_ecs::component::Component;
 use smallvec::SmallVec;
 
+use crate::accelerator::Recording;
 use crate::op::TensorInfo;
-use crate::task::{Io, Task, Tasks};
+use crate::task::{Io, Recorded, Task, Tasks};
 use crate::{ALIGNMENT, Layout, Result, byte_size, ensure};
 
 /// Work that takes less than this many nanoseconds is not worth a block of its own.
@@ -216,6 +217,28 @@ impl<'a> Resize<'a> {
         Ok(())
     }
 
+    /// The bytes of workspace that have been asked for.
+    pub fn workspace_bytes(&self) -> usize {
+        self.resized.workspace.unwrap_or(0)
+    }
+
+    /// The bytes that input `index` will span at launch, in the layout chosen so far.
+    pub fn input_bytes(&self, index: usize) -> usize {
+        let input = &self.inputs[index];
+        let is_as_it_lies = self
+            .chosen
+            .iter()
+            .rfind(|(chosen, _)| *chosen == index)
+            .is_some_and(|(_, copy)| copy.is_none());
+        let layout = if is_as_it_lies { input.layout } else { &Layout::DENSE };
+        layout.extent(input.shape) * input.dtype.size()
+    }
+
+    /// The same for output `index`.
+    pub fn output_bytes(&self, index: usize) -> usize {
+        self.layouts[index].extent(self.outputs[index].shape) * self.outputs[index].dtype.size()
+    }
+
     /// Reports that the task takes about `nanos` on one thread and has `parts` independent
     /// parts. Returns the number of blocks to split it into.
     #[inline]
@@ -252,6 +275,17 @@ impl<'a> Resize<'a> {
     ) -> Result {
         self.task.set_code(task);
         self.launches = true;
+        Ok(())
+    }
+
+    /// As [`launch`](Self::launch), for an accelerator, which runs it as `blocks`.
+    pub fn record(
+        &mut self,
+        blocks: usize,
+        task: impl Fn(Recording<'_>) -> Result + Send + Sync + 'static,
+    ) -> Result {
+        self.task.set_code(Recorded(task));
+        (self.launches, self.resized.block_dim) = (true, blocks);
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 //! writable slots disjoint, and [`task`] checks every operand against them. Whatever the rest of
 //! the engine or a user's system does to a component, a kernel gets valid slices or an error.
 
+pub mod accelerator;
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod buffer;

@@ -26,7 +26,7 @@ pub enum Site {
 }
 
 impl Site {
-    /// The slot of its arena. Every other slot is the host's.
+    /// The slot of its arena. Every other slot is the host's, or has a mirror on an accelerator.
     #[inline]
     pub const fn arena(self) -> Slot {
         match self {

@@ -12,13 +12,29 @@ use bevy_ecs::component::Component;
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
+use crate::accelerator::{Recorder, Recording, Span};
 use crate::device::Stream;
 use crate::kernel::Resized;
 use crate::memory::{Address, Memory, Slot};
-use crate::{Error, Result, catch_panic, ensure};
+use crate::{Error, Result, bail, catch_panic, ensure};
 
-trait Code: Any + Send + Sync {
-    fn run(&self, io: &mut Io<'_>) -> Result;
+pub(crate) trait Code: Any + Send + Sync {
+    fn run(&self, _: &mut Io<'_>) -> Result {
+        bail!(Invalid, "the task is for an accelerator")
+    }
+
+    fn record(&self, _: Recording<'_>) -> Result {
+        bail!(Invalid, "the task is for the host")
+    }
+}
+
+/// An accelerator's task.
+pub(crate) struct Recorded<F>(pub F);
+
+impl<F: Fn(Recording<'_>) -> Result + Send + Sync + 'static> Code for Recorded<F> {
+    fn record(&self, recording: Recording<'_>) -> Result {
+        self.0(recording)
+    }
 }
 
 impl<F: Fn(&mut Io<'_>) -> Result + Send + Sync + 'static> Code for F {
@@ -49,10 +65,7 @@ impl Task {
 
     /// Stores `code`, in the previous closure's allocation unless a cached plan shares that.
     #[inline]
-    pub(crate) fn set_code<F>(&mut self, code: F)
-    where
-        F: Fn(&mut Io<'_>) -> Result + Send + Sync + 'static,
-    {
+    pub(crate) fn set_code(&mut self, code: impl Code) {
         let unshared = self.code.as_mut().and_then(Arc::get_mut);
         match unshared.and_then(|old| (old as &mut dyn Any).downcast_mut()) {
             Some(old) => *old = code,
@@ -168,6 +181,22 @@ impl Tasks {
         self.main.set_operands(operands, inputs)
     }
 
+    /// Gives `recorder` the commands of an accelerator's tasks, whose slots have been staged.
+    pub fn record(&self, memory: &mut Memory, recorder: &mut dyn Recorder) -> Result {
+        for task in self.iter() {
+            let mut spans = SmallVec::<[Span; 8]>::new();
+            for (index, &address) in task.operands.iter().enumerate() {
+                let is_overwritten = address.slot == Slot::OVERWRITTEN;
+                let own = task.writes().first().filter(|_| is_overwritten).unwrap_or(&address);
+                spans.push(memory.locate(*own, index >= task.inputs)?);
+            }
+            let (reads, writes) = spans.split_at(task.inputs);
+            let recording = Recording { reads, writes, recorder };
+            task.code.as_ref().map_or(Ok(()), |code| code.record(recording))?;
+        }
+        Ok(())
+    }
+
     /// Runs the tasks.
     #[inline(always)]
     pub fn run(&self, memory: &mut Memory, context: &Context<'_>) -> Result {
@@ -227,6 +256,11 @@ impl Fork {
             }
         }
         Ok(Self { branches })
+    }
+
+    /// The number of kernels in each branch.
+    pub fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.branches.iter().map(Vec::len)
     }
 
     /// Runs every branch, calling `between` before each kernel. A failure comes with the

@@ -53,6 +53,8 @@ impl Engine {
             setups: Vec::new(),
         };
         *engine.backend(stepwell_cpu::NAME) = stepwell_cpu::backend(InstructionSet::default());
+        #[cfg(feature = "cuda")]
+        let engine = engine.with_cuda_precision(Default::default());
         engine
     }
 
@@ -86,6 +88,13 @@ impl Engine {
     /// Replaces the CPU's kernels, added ones too, by the built-in ones for `isa`.
     pub fn with_instruction_set(mut self, isa: InstructionSet) -> Self {
         *self.backend(stepwell_cpu::NAME) = stepwell_cpu::backend(isa);
+        self
+    }
+
+    /// Replaces the CUDA device's kernels, added ones too, by the built-in ones for `precision`.
+    #[cfg(feature = "cuda")]
+    pub fn with_cuda_precision(mut self, precision: stepwell_cuda::Precision) -> Self {
+        *self.backend(stepwell_cuda::NAME) = stepwell_cuda::backend(precision);
         self
     }
 

@@ -24,6 +24,7 @@
 //! | Feature | Adds | Default |
 //! |---|---|---|
 //! | `onnx`, `mindir` | the readers, and `Engine::load` | yes |
+//! | `cuda` | the device `cuda` | yes |
 //! | `observers` | `observe`: dump, first NaN, recorder and profiler | yes |
 //! | `ndarray` | `TryFrom` between tensors and `ndarray`'s views | no |
 //! | `criterion` | `benchmark`: a figure for each stage of your own model | no |
@@ -53,11 +54,14 @@ pub use runtimes::RuntimeManager;
 pub use session::{Outputs, Session, SessionOptions};
 pub use steps::Inputs;
 pub use stepwell_components::Value;
+pub use stepwell_components::accelerator::{DeviceTensor, RawStream};
 pub use stepwell_components::device::Device;
 pub use stepwell_components::port::{Dim, Form, Port};
 pub use stepwell_components::{DType, Element, Error, ErrorKind, MAX_RANK, Result, catch_panic};
 pub use stepwell_components::{Tensor, TensorMut, TensorView, bail, bf16, ensure, error, f16};
 pub use stepwell_cpu as cpu;
+#[cfg(feature = "cuda")]
+pub use stepwell_cuda as cuda;
 pub use stepwell_formats::files;
 #[cfg(feature = "mindir")]
 pub use stepwell_formats::mindir;
@@ -80,11 +84,12 @@ pub mod world {
     pub use stepwell_components::tap::Side;
     pub use stepwell_components::task::{Task, Tasks};
     pub use stepwell_systems::{AddedSystem, Launch, LoopCount, NodeOperand, Outcome, Segment};
-    pub use stepwell_systems::{Tensors, TensorsMut, WatchedNode};
+    pub use stepwell_systems::{Snapshot, Tensors, TensorsMut, WatchedNode};
 }
 
 /// What it takes to add an operator, a kernel, a rewrite or a device.
 pub mod extend {
+    pub use stepwell_components::accelerator;
     pub use stepwell_components::device::{
         DeviceRuntime, GraphId, PreparedWeights, SerialStream, Stream,
     };
@@ -96,5 +101,5 @@ pub mod extend {
     pub use stepwell_components::task::{Draw, Io};
     pub use stepwell_components::{Buffer, Dims, Layout};
     pub use stepwell_graph::rewrite::Editor;
-    pub use stepwell_graph::{Backend, KernelRequest, Node};
+    pub use stepwell_graph::{Backend, KernelRequest, Node, kernels};
 }

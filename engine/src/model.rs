@@ -232,7 +232,7 @@ impl Model {
         if engine.extensions.watches_nodes() {
             graph.tap(|node| engine.extensions.watchers_of(node));
         }
-        graph.widen(host)?;
+        graph.widen(targets)?;
         if variant.optimize {
             engine.rewrites.iter().try_for_each(|rewrite| rewrite(&mut graph))?;
             rewrite::optimize(&mut graph, host)?;

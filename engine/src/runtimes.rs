@@ -37,10 +37,12 @@ impl Registry {
 pub struct RuntimeManager(Mutex<Registry>);
 
 impl RuntimeManager {
-    /// A manager of its own, with the CPU registered.
+    /// A manager of its own, with the built-in devices registered.
     pub fn new() -> Self {
         let manager = Self(Mutex::default());
         manager.register(stepwell_cpu::NAME, CpuRuntime::new).expect("the manager is empty");
+        #[cfg(feature = "cuda")]
+        manager.register(stepwell_cuda::NAME, stepwell_cuda::CudaRuntime::new).expect("it is new");
         manager
     }
 

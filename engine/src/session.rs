@@ -6,10 +6,13 @@ use std::time::Instant;
 
 use bevy_ecs::world::World;
 use smallvec::SmallVec;
+use stepwell_components::accelerator::{DeviceTensor, RawStream};
 use stepwell_components::device::Device;
 use stepwell_components::entities::Name;
 use stepwell_components::program::{Carry, CarryMode};
-use stepwell_components::{Result, Tensor, TensorMut, TensorView, ensure, error, machine_bytes};
+use stepwell_components::{
+    Error, Result, Tensor, TensorMut, TensorView, bail, ensure, error, machine_bytes,
+};
 use stepwell_systems::{Bindings, CancelToken, MemoryReport, ResizeActor, Results, Scheduler};
 use stepwell_systems::{Settings, Statistics, Strategy};
 
@@ -21,6 +24,8 @@ use crate::model::{Shared, Variant};
 pub struct SessionOptions {
     /// Where it runs. The default is the CPU, which also runs what another has no kernel for.
     pub device: Device,
+    /// The stream to run on, if the device is an accelerator. The default is one of its own.
+    pub stream: Option<RawStream>,
     /// The most threads that a step uses, the caller's included. The default is one a core.
     pub threads: Option<usize>,
     /// Whether constants are folded and operators fused. The default is yes.
@@ -40,6 +45,7 @@ impl Default for SessionOptions {
     fn default() -> Self {
         Self {
             device: Device::new(stepwell_cpu::NAME, 0),
+            stream: None,
             threads: None,
             optimize: true,
             strategy: Strategy::Auto,
@@ -81,6 +87,7 @@ impl Session {
         let open = |device| model.0.engine.runtimes().get(&device).map(|runtime| (device, runtime));
         let settings = Settings {
             devices: devices.into_iter().map(open).collect::<Result<_>>()?,
+            stream: options.stream,
             threads: options.threads,
             strategy: options.strategy,
             plan_cache_bytes: options.plan_cache_bytes,
@@ -151,6 +158,54 @@ impl Session {
             }
             Ok(())
         })
+    }
+
+    /// Runs one step with some inputs and outputs in the accelerator's memory. Each output is
+    /// written densely at the start of its buffer.
+    ///
+    /// On a [stream](SessionOptions::stream) of the caller's, this returns before the step has run,
+    /// unless an output goes to the host or a kernel checks its data.
+    pub fn run_on_device<'a>(
+        &'a mut self,
+        from_host: &[(&str, TensorView<'a>)],
+        inputs: &[(&str, DeviceTensor<'a>)],
+        outputs: &[(&str, DeviceTensor<'a>)],
+    ) -> Result<Outputs<'a>> {
+        for (position, (name, buffer)) in outputs.iter().enumerate() {
+            let mut others = inputs.iter().chain(&outputs[..position]);
+            if let Some((other, _)) = others.find(|(_, other)| other.span().overlaps(buffer.span()))
+            {
+                bail!(Invalid, "the buffer of output '{name}' overlaps '{other}'");
+            }
+        }
+        let names =
+            from_host.iter().map(|(name, _)| name).chain(inputs.iter().map(|(name, _)| name));
+        let find = |(position, name): (usize, &&str)| {
+            Ok(self.thaw(self.model.0.inputs.find(name, position)?))
+        };
+        let indices = names.enumerate().map(find).collect::<Result<SmallVec<[_; 32]>>>()?;
+        self.step(Some(1), |model, bindings| {
+            let mut indices = indices.into_iter();
+            for (&(_, value), index) in from_host.iter().zip(&mut indices) {
+                bindings.input(index, value)?;
+            }
+            for (&(_, value), index) in inputs.iter().zip(indices) {
+                bindings.device_input(index, value)?;
+            }
+            outputs.iter().enumerate().try_for_each(|(position, &(name, buffer))| {
+                bindings.device_output(model.0.outputs.find(name, position)?, buffer)
+            })
+        })
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.variant.device
+    }
+
+    /// The stream that the next step runs on, if the device is an accelerator.
+    pub fn stream(&mut self) -> Result<Option<RawStream>> {
+        Ok(self.scheduler()?.stream())
     }
 
     #[inline]
@@ -334,29 +389,49 @@ impl<'a> Outputs<'a> {
     /// [`value`](Self::value): this shows only its elements, end to end.
     #[inline]
     pub fn get(&self, name: &str) -> Result<TensorView<'a>> {
-        let pinned = self
-            .pins
-            .iter()
-            .position(|pin| **pin == *name)
-            .map(|position| self.first_pin() + position);
-        let index = pinned.map_or_else(|| self.model.outputs.find(name, 0), Ok)?;
-        self.results
-            .get(index)
-            .ok_or_else(|| error!(Invalid, "'{name}' is in a branch or loop that did not run"))
+        self.results.get(self.find(name)?).unwrap_or_else(|| Err(not_run(name)))
     }
 
-    /// The outputs in the model's order, then the pinned tensors that were computed.
+    /// Its shape. Unlike [`get`](Self::get), this copies nothing from an accelerator.
+    pub fn shape(&self, name: &str) -> Result<&'a [usize]> {
+        self.results.shape(self.find(name)?).ok_or_else(|| not_run(name))
+    }
+
+    #[inline]
+    fn find(&self, name: &str) -> Result<usize> {
+        match self.pins.iter().position(|pin| **pin == *name) {
+            Some(position) => Ok(self.first_pin() + position),
+            None => self.model.outputs.find(name, 0),
+        }
+    }
+
+    fn listed(&self) -> impl Iterator<Item = (usize, &'a str)> + use<'a> {
+        let outputs = self.model.outputs.listed().iter().map(|port| &port.name).enumerate();
+        outputs.chain((self.first_pin()..).zip(self.pins)).map(|(index, name)| (index, &**name))
+    }
+
+    /// The names of the outputs in the model's order, then of the pinned tensors that were computed.
+    pub fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let results = self.results;
+        self.listed().filter_map(move |(index, name)| results.shape(index).and(Some(name)))
+    }
+
+    /// The same, with their values. If an accelerator has failed, the call does too, and this leaves
+    /// out what could not be copied from it.
     pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
-        let (results, listed) =
-            (self.results, self.model.outputs.listed().iter().map(|port| &port.name));
-        let names = listed.enumerate().chain((self.first_pin()..).zip(self.pins));
-        names.filter_map(move |(index, name)| Some((&**name, results.get(index)?)))
+        let results = self.results;
+        self.listed().filter_map(move |(index, name)| Some((name, results.get(index)?.ok()?)))
     }
 
     /// The new values of weights lie between the outputs and the pins.
     fn first_pin(&self) -> usize {
         self.model.outputs.list.len() + self.model.graph.updates().len()
     }
+}
+
+#[cold]
+fn not_run(name: &str) -> Error {
+    error!(Invalid, "'{name}' is in a branch or loop that did not run")
 }
 
 impl fmt::Debug for Outputs<'_> {

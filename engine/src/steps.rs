@@ -123,6 +123,17 @@ impl Session {
     fn drive(
         &mut self,
         count: u64,
+        first: Inputs,
+        supply: impl FnMut(&mut Inputs) -> bool,
+        respond: impl FnMut(Outputs<'_>, &mut Inputs) -> Result<ControlFlow<()>>,
+    ) -> Result<u64> {
+        let steps = self.repeat(count, first, supply, respond);
+        self.scheduler.settle().and(steps)
+    }
+
+    fn repeat(
+        &mut self,
+        count: u64,
         mut next: Inputs,
         mut supply: impl FnMut(&mut Inputs) -> bool,
         mut respond: impl FnMut(Outputs<'_>, &mut Inputs) -> Result<ControlFlow<()>>,

@@ -7,7 +7,7 @@ use ahash::AHashMap;
 use stepwell_components::device::PreparedWeights;
 use stepwell_components::kernel::KernelMod;
 use stepwell_components::op::{Op, Operator};
-use stepwell_components::{DType, Result, Tensor, error};
+use stepwell_components::{DType, ErrorKind, Result, Tensor, error};
 
 use crate::Graph;
 
@@ -36,9 +36,16 @@ pub struct Backend {
     kernels: AHashMap<TypeId, Factory>,
     rewrites: Vec<Rewrite>,
     stow: Option<Rewrite>,
+    pub(crate) is_accelerator: bool,
 }
 
 impl Backend {
+    /// An empty backend for an [accelerator](stepwell_components::accelerator). Its kernels use
+    /// slots like the host's, so it needs no `Transfer`. Nor can the CPU stand in for its copies.
+    pub fn accelerator() -> Self {
+        Self { is_accelerator: true, ..Self::default() }
+    }
+
     /// Sets how kernels are made for the operator `T`, replacing any earlier way.
     pub fn add_kernel<T: Operator>(
         &mut self,
@@ -109,6 +116,12 @@ impl Target<'_> {
         let request =
             KernelRequest { dtypes: &dtypes, constants: &constants, weights: self.weights };
         self.backend.kernel(op, &request)
+    }
+
+    /// Whether it has no kernel for `op` on inputs of these types.
+    pub(crate) fn refuses(&self, op: &Op, dtypes: impl Iterator<Item = DType>) -> bool {
+        let kernel = self.kernel(op, dtypes.map(|dtype| (dtype, None)));
+        kernel.is_err_and(|error| error.kind() == ErrorKind::Unsupported)
     }
 
     /// The kernel that copies a tensor of any type to another layout.

@@ -6,6 +6,7 @@ mod backend;
 mod builder;
 pub mod compose;
 mod graph;
+pub mod kernels;
 mod lower;
 mod metadata;
 pub mod ops;

@@ -1,14 +1,14 @@
 //! Runs in `f32` what a device cannot run on floats of 16 bits.
 
-use stepwell_components::{DType, ErrorKind, Result};
+use stepwell_components::{DType, Result};
 
 use crate::ops::Cast;
-use crate::{Graph, Target, ValueId};
+use crate::{Graph, Target, Targets, ValueId};
 
 impl Graph {
-    /// Puts casts around each node on `f16` or `bf16` that `target` has no kernel for. Results are
-    /// still rounded to the model's type after each node.
-    pub fn widen(&mut self, target: Target<'_>) -> Result {
+    /// Puts casts around each node on `f16` or `bf16` that no target has a kernel for. Results
+    /// are still rounded to the model's type after each node.
+    pub fn widen(&mut self, targets: Targets<'_>) -> Result {
         if !self.values.iter().any(|value| value.dtype.is_half()) {
             return Ok(());
         }
@@ -16,10 +16,8 @@ impl Graph {
             let dtype = |value: &ValueId| editor.graph().value(*value).dtype;
             let (given, wanted): (Vec<_>, Vec<_>) =
                 (node.inputs.iter().map(dtype).collect(), node.outputs.iter().map(dtype).collect());
-            let is_refused = || {
-                let kernel = target.kernel(&node.op, given.iter().map(|&dtype| (dtype, None)));
-                kernel.is_err_and(|error| error.kind() == ErrorKind::Unsupported)
-            };
+            let refuses = |target: Target<'_>| target.refuses(&node.op, given.iter().copied());
+            let is_refused = || targets.device.is_none_or(refuses) && refuses(targets.host);
             if !(node.is_pure() && given.iter().any(|dtype| dtype.is_half()) && is_refused()) {
                 return Ok(Some(node));
             }

@@ -28,5 +28,5 @@ pub use resize_actor::{ResizeActor, Ticket};
 pub use runtime::{MemoryReport, Settings, Statistics, Strategy};
 pub use scheduler::{Bindings, Results, Scheduler};
 pub use stage::{Position, Stage};
-pub use tensors::{Tensors, TensorsMut};
+pub use tensors::{Snapshot, Tensors, TensorsMut};
 pub use watch::{Launch, NodeOperand, WatchedNode};

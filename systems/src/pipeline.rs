@@ -158,6 +158,10 @@ pub(crate) fn start(
     segment: &mut Segment,
     planned: &Planned<'_, '_>,
 ) -> Result {
+    // An accelerator's launches overlap the host's work by themselves.
+    if runtime.is_offloaded(segment.plan.site) {
+        return Ok(());
+    }
     let kernels = segment.kernels.len();
     let may_choose = runtime.strategy == Strategy::Auto
         && runtime.executors[Site::Host].resizer.threads > 1

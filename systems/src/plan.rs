@@ -9,7 +9,7 @@ use bevy_ecs::prelude::*;
 use bevy_ecs::system::SystemParam;
 use stepwell_components::entities::{Outputs, Shape, Value, Workspace};
 use stepwell_components::kernel::Resized;
-use stepwell_components::memory::{Address, Slot};
+use stepwell_components::memory::{Address, Slot, SlotUse};
 use stepwell_components::program::Site;
 use stepwell_components::task::{Fork, Tasks};
 use stepwell_components::{Layout, Result};
@@ -35,6 +35,8 @@ pub(crate) struct PlannedFork {
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     pub site: Site,
+    /// No other plan of the session has the same.
+    pub id: u64,
     /// The shapes, layouts and steering values of the imports. See [`push_key`].
     pub key: Vec<u64>,
     /// False while it is being made, and if that failed.
@@ -45,6 +47,8 @@ pub(crate) struct Plan {
     pub forks: Vec<PlannedFork>,
     /// The bytes that each slot that it writes must have.
     pub reservations: Vec<(Slot, usize)>,
+    /// What it does with each slot, if the session has an accelerator.
+    pub uses: Vec<SlotUse>,
     pub arena_bytes: usize,
     pub peak_live_bytes: usize,
 }
@@ -222,7 +226,8 @@ impl PlanCache {
         let plan = &cached.plan;
         let lists = size_of_val(&plan.key[..])
             + size_of_val(&plan.launches[..])
-            + size_of_val(&plan.reservations[..]);
+            + size_of_val(&plan.reservations[..])
+            + size_of_val(&plan.uses[..]);
         cached.bytes = size_of::<Cached>() + lists + cached.snapshot.bytes();
         if cached.bytes > self.limit {
             return;

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
+use stepwell_components::accelerator::RawStream;
 use stepwell_components::device::{Device, DeviceRuntime};
 use stepwell_components::entities::Shape;
 use stepwell_components::kernel::Resizer;
 use stepwell_components::memory::{Memory, Slot};
-use stepwell_components::program::Program;
+use stepwell_components::program::{Program, Site};
 use stepwell_components::task::Draw;
 use stepwell_components::{DType, Error, Layout, Result, catch_panic, error};
 
@@ -17,6 +18,7 @@ use crate::control::Interrupt;
 use crate::executor::Executors;
 use crate::pipeline::Pipeline;
 use crate::plan::PlanCache;
+use crate::stages::offload::Progress;
 use crate::state::States;
 
 /// How a segment that needs a new plan is planned and launched. Results are the same under each.
@@ -36,6 +38,8 @@ pub enum Strategy {
 pub struct Settings {
     /// The host, then the session's device if that is another.
     pub devices: Vec<(Device, Arc<dyn DeviceRuntime>)>,
+    /// The caller's stream on the device, if that is an accelerator.
+    pub stream: Option<RawStream>,
     /// The most threads that a step uses, or one a core.
     pub threads: Option<usize>,
     /// How new plans are made.
@@ -62,6 +66,8 @@ pub struct Statistics {
     pub resizes: u64,
     /// Forks whose streams ran side by side.
     pub forks: u64,
+    /// Segments that an accelerator ran with one call, such as that of a CUDA graph.
+    pub replays: u64,
 }
 
 /// Where a session's memory is, in bytes. Weights belong to the model, and are not counted.
@@ -179,6 +185,7 @@ pub struct Runtime {
     pub(crate) program: Arc<Program>,
     pub(crate) memory: Memory,
     pub(crate) executors: Executors,
+    pub(crate) progress: Progress,
     /// For per-shape kernels.
     pub(crate) host_resizer: Resizer,
     pub(crate) cache: PlanCache,
@@ -206,6 +213,12 @@ impl Runtime {
     pub(crate) fn fail(&mut self, error: Error) {
         self.failure.get_or_insert(error);
         self.phase = Phase::End;
+    }
+
+    /// Whether the kernels at `site` run on an accelerator.
+    #[inline]
+    pub(crate) fn is_offloaded(&self, site: Site) -> bool {
+        site == Site::Device && self.memory.accelerator().is_some()
     }
 
     /// Whether the step has reached the actor at `position`. Inputs and constants have none.

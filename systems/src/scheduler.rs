@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
 use bevy_ecs::world::WorldId;
-use stepwell_components::memory::{Address, Slot};
-use stepwell_components::program::{Home, Program};
+use stepwell_components::accelerator::{DeviceTensor, RawStream};
+use stepwell_components::memory::{Address, Slot, SlotUse};
+use stepwell_components::program::{Home, Program, Site};
 use stepwell_components::{
-    Buffer, Error, Result, Tensor, TensorMut, TensorView, catch_panic, ensure, error,
+    Buffer, DType, Error, Layout, Result, Tensor, TensorMut, TensorView, catch_panic, ensure, error,
 };
 
 use crate::actors::{LoopCount, Segment};
@@ -21,8 +22,8 @@ use crate::extension::{Extensions, Instance};
 use crate::resize_actor::ResizeActor;
 use crate::runtime::{MemoryReport, Phase, Runtime, Settings, Statistics, missing};
 use crate::stage::Stage;
-use crate::stages::Schedules;
-use crate::tensors::{TensorParts, view};
+use crate::stages::{Schedules, offload};
+use crate::tensors::{Parts, view};
 
 /// One world, and the schedules that run steps on it.
 ///
@@ -33,7 +34,7 @@ pub struct Scheduler {
     id: WorldId,
     schedules: Schedules,
     on_failure: Vec<Instance<InMut<'static, Error>>>,
-    tensors: QueryState<TensorParts>,
+    tensors: QueryState<Parts<'static>>,
 }
 
 /// The runtime of `world`, which must be the one with `id`.
@@ -59,8 +60,14 @@ impl Scheduler {
     ) -> Result<Self> {
         let mut world = crate::spawn::world(program, settings)?;
         let mut stages = extensions.in_stages.iter().map(|(position, _)| position.stage);
-        world.resource_mut::<Runtime>().is_watched =
-            stages.any(|stage| matches!(stage, Stage::Launch | Stage::Route));
+        let mut runtime = world.resource_mut::<Runtime>();
+        runtime.is_watched = stages.any(|stage| matches!(stage, Stage::Launch | Stage::Route));
+        runtime.progress.is_shared = settings.stream.is_some();
+        let (device, opener) = settings.devices.last().ok_or_else(missing)?;
+        match opener.accelerator(settings.stream)? {
+            Some(accelerator) => runtime.memory.mirror_on(accelerator),
+            None => ensure!(settings.stream.is_none(), Invalid, "{device} takes no stream"),
+        }
         let (id, schedules) = (world.id(), Schedules::new(&mut world, extensions)?);
         let on_failure = extensions.on_failure.iter().map(|make| make(&mut world));
         let on_failure = on_failure.collect::<Result<_>>()?;
@@ -124,6 +131,8 @@ impl Scheduler {
     /// Shows a step's error to the systems that were added for it.
     #[cold]
     fn annotate(&mut self, mut error: Error) -> Error {
+        let committed = self.loop_count().total();
+        offload::recover(runtime(&mut self.world, self.id), &mut error, committed);
         for system in &mut self.on_failure {
             if let Err(failure) = system.try_run(&mut error, &mut self.world) {
                 error.add_note(format_args!("and then {failure}"));
@@ -131,6 +140,17 @@ impl Scheduler {
         }
         self.runtime();
         error
+    }
+
+    /// Waits for the steps that an accelerator may still be running, when a call ends early.
+    pub fn settle(&mut self) -> Result {
+        let committed = self.loop_count().total();
+        offload::settle(self.runtime(), committed)
+    }
+
+    /// The stream of the session's accelerator.
+    pub fn stream(&mut self) -> Option<RawStream> {
+        Some(self.runtime().memory.accelerator()?.stream())
     }
 
     /// The loop-count actor's counts.
@@ -217,16 +237,17 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Grows the host's arena to at least `bytes`, and touches its pages.
+    /// Grows the arena of the session's device to at least `bytes`, and touches its pages.
     pub fn reserve(&mut self, bytes: usize) -> Result {
         let memory = &mut self.runtime().memory;
-        if memory.capacity(Slot::ARENA) < bytes {
-            memory.reallocate(Slot::ARENA, bytes, 0)?;
+        let site = if memory.accelerator().is_some() { Site::Device } else { Site::Host };
+        let slot = site.arena();
+        if memory.capacity(slot) < bytes {
+            memory.reallocate(slot, bytes, 0)?;
         }
-        let arena = Address::start_of(Slot::ARENA, bytes);
         // Zeros would be optimised away, or leave the pages shared.
-        memory.write(arena)?.fill(u8::MAX);
-        Ok(())
+        memory.write(Address::start_of(slot, bytes))?.fill(u8::MAX);
+        memory.stage(site, SlotUse { slot, kept: bytes, written: 0 })
     }
 
     /// Frees the arena, the outputs and the cached plans. Carried state stays.
@@ -279,23 +300,45 @@ pub struct Bindings<'r, 'a> {
 }
 
 impl<'a> Bindings<'_, 'a> {
+    /// Notes what input number `index` is like, and returns its slot.
+    #[inline]
+    fn give(
+        &mut self,
+        index: usize,
+        dtype: DType,
+        shape: &[usize],
+        layout: Layout,
+    ) -> Result<Slot> {
+        let Runtime { given, program, .. } = &mut *self.runtime;
+        let (given, (port, tensor)) = (&mut given[index], &program.inputs[index]);
+        ensure!(given.dtype.is_none(), Invalid, "input '{}' is given twice", port.name);
+        given.dtype = Some(dtype);
+        given.shape.set(Some(shape));
+        given.layout = layout;
+        if let Home::Slot(slot) = program.tensors[*tensor].home { Ok(slot) } else { Err(missing()) }
+    }
+
     /// Binds input number `index` without a copy. If it is carried, a copy replaces its state.
     #[inline]
     pub fn input(&mut self, index: usize, value: TensorView<'a>) -> Result {
-        let Runtime { given, states, memory, program, .. } = &mut *self.runtime;
-        let (given, (port, tensor)) = (&mut given[index], &program.inputs[index]);
-        ensure!(given.dtype.is_none(), Invalid, "input '{}' is given twice", port.name);
-        given.dtype = Some(value.dtype());
-        given.shape.set(Some(value.shape()));
-        given.layout = value.layout();
-        match (states.by_input[index], &program.tensors[*tensor].home) {
-            (Some(state), _) => states.all[state].stage(memory, value)?,
+        let slot = self.give(index, value.dtype(), value.shape(), value.layout())?;
+        let Runtime { states, memory, .. } = &mut *self.runtime;
+        match states.by_input[index] {
+            Some(state) => states.all[state].stage(memory, value)?,
             // SAFETY: the bytes are borrowed for `'a`, as is the scheduler, whose next use ends
             // the loan.
-            (None, &Home::Slot(slot)) => unsafe { memory.lend(slot, value.bytes()) },
-            (None, _) => return Err(missing()),
+            None => unsafe { memory.lend(slot, value.bytes()) },
         }
         Ok(())
+    }
+
+    /// Binds input number `index` where it lies on the session's accelerator.
+    pub fn device_input(&mut self, index: usize, value: DeviceTensor<'a>) -> Result {
+        let slot = self.give(index, value.dtype(), value.shape(), value.layout())?;
+        let Runtime { states, memory, program, .. } = &mut *self.runtime;
+        let (name, is_carried) = (&program.inputs[index].0.name, states.by_input[index].is_some());
+        ensure!(!is_carried, Invalid, "input '{name}' is carried: give its value from the host");
+        memory.lend_on_device(slot, value, true)
     }
 
     /// Binds input number `index`, unless it is bound already.
@@ -303,11 +346,11 @@ impl<'a> Bindings<'_, 'a> {
         if self.runtime.given[index].dtype.is_some() { Ok(()) } else { self.input(index, value) }
     }
 
-    /// Has output number `index` written to `buffer`.
+    /// Checks a buffer for output number `index`, and returns the slot to lend it to.
     #[inline]
-    pub fn output(&mut self, index: usize, buffer: TensorMut<'a>) -> Result {
+    fn receive(&mut self, index: usize, dtype: DType) -> Result<Slot> {
         let Runtime { returned, copied_outputs, memory, program, .. } = &mut *self.runtime;
-        let (returned, port, dtype) = (&returned[index], &program.outputs[index].0, buffer.dtype());
+        let (returned, port) = (&returned[index], &program.outputs[index].0);
         ensure!(
             dtype == port.dtype,
             Invalid,
@@ -316,12 +359,27 @@ impl<'a> Bindings<'_, 'a> {
             port.dtype
         );
         ensure!(!memory.is_lent(returned.loan), Invalid, "output '{}' is bound twice", port.name);
-        // SAFETY: as for an input, and the borrow is exclusive.
-        unsafe { memory.lend_mut(returned.loan, buffer.into_bytes()) };
         if returned.loan != returned.tensor.slot {
             copied_outputs.push(index);
         }
+        Ok(returned.loan)
+    }
+
+    /// Has output number `index` written to `buffer`.
+    #[inline]
+    pub fn output(&mut self, index: usize, buffer: TensorMut<'a>) -> Result {
+        let slot = self.receive(index, buffer.dtype())?;
+        // SAFETY: as for an input, and the borrow is exclusive.
+        unsafe { self.runtime.memory.lend_mut(slot, buffer.into_bytes()) };
         Ok(())
+    }
+
+    /// Has output number `index` written to `buffer` on the session's accelerator.
+    pub fn device_output(&mut self, index: usize, buffer: DeviceTensor<'a>) -> Result {
+        let name = &self.runtime.program.outputs[index].0.name;
+        ensure!(buffer.layout().is_dense(), Invalid, "output '{name}': its buffer is strided");
+        let slot = self.receive(index, buffer.dtype())?;
+        self.runtime.memory.lend_on_device(slot, buffer, false)
     }
 }
 
@@ -336,13 +394,24 @@ impl<'a> Results<'a> {
     /// Number `index` of the program's outputs. A carried one shows the state that it became.
     /// There is none for a pinned tensor that the step did not compute.
     #[inline(always)]
-    pub fn get(&self, index: usize) -> Option<TensorView<'a>> {
+    pub fn get(&self, index: usize) -> Option<Result<TensorView<'a>>> {
+        view(self.runtime, self.parts(index)?)
+    }
+
+    /// Its shape, which unlike its elements never has to be waited for.
+    pub fn shape(&self, index: usize) -> Option<&'a [usize]> {
+        let (_, shape, _, _, owner) = self.parts(index)?;
+        shape.get().filter(|_| self.runtime.has_reached(owner.0))
+    }
+
+    #[inline(always)]
+    fn parts(&self, index: usize) -> Option<Parts<'a>> {
         let (runtime, Scheduler { world, tensors, .. }) = (self.runtime, self.scheduler);
         let tensor = match runtime.states.by_output.get(index)? {
             Some(state) => runtime.states.all[*state].input,
             None => runtime.returned[index].tensor,
         };
-        view(runtime, tensors.get_manual(world, tensor.entity).ok()?)
+        tensors.get_manual(world, tensor.entity).ok()
     }
 
     /// Whether the call wants another step.

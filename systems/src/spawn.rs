@@ -71,6 +71,7 @@ pub(crate) fn world(program: &Arc<Program>, settings: &Settings) -> Result<World
         program: Arc::clone(program),
         memory,
         executors: Executors::new(program, settings)?,
+        progress: Default::default(),
         host_resizer: Resizer { copy: program.copies[Site::Host as usize].clone(), threads: 1 },
         cache: PlanCache::new(settings.plan_cache_bytes),
         pipeline: Pipeline::new(settings),

@@ -64,6 +64,7 @@ impl State {
     /// Replaces the state with zeros of `shape`, in a way that [`States::roll_back`] can undo.
     fn displace(&mut self, memory: &mut Memory, shape: &[usize]) -> Result<Address> {
         let address = self.address(shape)?;
+        memory.bring_home(address.slot)?;
         let old = (
             memory.replace(address.slot, Buffer::default()),
             self.shape.take(),

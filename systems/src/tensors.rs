@@ -5,13 +5,14 @@ use bevy_ecs::system::SystemParam;
 use bytemuck::Pod;
 use stepwell_components::entities::Shape;
 use stepwell_components::memory::Address;
-use stepwell_components::{DType, Element, Layout, Result, TensorView, ensure, error};
+use stepwell_components::{
+    DType, Dims, Element, Layout, Result, Tensor, TensorView, ensure, error,
+};
 
 use crate::actors::{DataPrepare, Owner};
 use crate::runtime::Runtime;
 
-pub(crate) type TensorParts =
-    (&'static DType, &'static Shape, &'static Layout, &'static Address, &'static Owner);
+pub(crate) type Parts<'a> = (&'a DType, &'a Shape, &'a Layout, &'a Address, &'a Owner);
 
 #[derive(SystemParam)]
 struct Ports<'w, 's> {
@@ -34,7 +35,7 @@ impl Ports<'_, '_> {
 #[derive(SystemParam)]
 pub struct Tensors<'w, 's> {
     runtime: Res<'w, Runtime>,
-    tensors: Query<'w, 's, TensorParts>,
+    tensors: Query<'w, 's, Parts<'static>>,
     ports: Ports<'w, 's>,
 }
 
@@ -53,10 +54,39 @@ impl Tensors<'_, '_> {
 
     /// What the memory of `tensor` holds now. That is its value for an input, a constant, an
     /// operand of the node or kernel that is being watched, and once launched an output or a
-    /// pinned tensor. The memory of others is soon reused.
+    /// pinned tensor. The memory of others is soon reused. On an accelerator this waits for a copy.
     pub fn view(&self, tensor: Entity) -> Result<TensorView<'_>> {
         let parts = self.tensors.get(tensor).ok();
-        parts.and_then(|parts| view(&self.runtime, parts)).ok_or_else(no_value)
+        parts.and_then(|parts| view(&self.runtime, parts)).unwrap_or_else(|| Err(no_value()))
+    }
+
+    /// A copy of the same, which does not hold up an accelerator.
+    pub fn snapshot(&self, tensor: Entity) -> Result<Snapshot> {
+        let (&dtype, _, layout, &address, _) = self.tensors.get(tensor).map_err(|_| no_value())?;
+        let shape = Dims::from_slice(self.shape(tensor).ok_or_else(no_value)?);
+        let Some(delivery) = self.runtime.memory.snapshot(address)? else {
+            let copy = self.view(tensor)?.to_tensor();
+            return Ok(Snapshot(Box::new(|| copy)));
+        };
+        let layout = layout.clone();
+        Ok(Snapshot(Box::new(move || {
+            TensorView::strided(dtype, &shape, layout.explicit_strides(), &delivery()?)?.to_tensor()
+        })))
+    }
+
+    /// Waits until the kernels that have been launched have run, and fails if one did.
+    pub fn wait(&self) -> Result {
+        self.runtime.memory.accelerator().map_or(Ok(()), |accelerator| accelerator.wait())
+    }
+}
+
+/// A copy of a tensor that may still be on its way from an accelerator.
+pub struct Snapshot(Box<dyn FnOnce() -> Result<Tensor> + Send>);
+
+impl Snapshot {
+    /// Waits for it, on any thread.
+    pub fn wait(self) -> Result<Tensor> {
+        self.0()
     }
 }
 
@@ -65,7 +95,7 @@ impl Tensors<'_, '_> {
 #[derive(SystemParam)]
 pub struct TensorsMut<'w, 's> {
     runtime: ResMut<'w, Runtime>,
-    tensors: Query<'w, 's, TensorParts>,
+    tensors: Query<'w, 's, Parts<'static>>,
     ports: Ports<'w, 's>,
 }
 
@@ -78,7 +108,7 @@ impl TensorsMut<'_, '_> {
     /// As [`Tensors::view`].
     pub fn view(&self, tensor: Entity) -> Result<TensorView<'_>> {
         let parts = self.tensors.get(tensor).ok();
-        parts.and_then(|parts| view(&self.runtime, parts)).ok_or_else(no_value)
+        parts.and_then(|parts| view(&self.runtime, parts)).unwrap_or_else(|| Err(no_value()))
     }
 
     /// Replaces the elements of `tensor` by `value`, which has its type and shape.
@@ -115,11 +145,15 @@ fn no_value() -> stepwell_components::Error {
     error!(Invalid, "the entity is not a tensor that has a value in this step")
 }
 
+/// None if the step has not given the tensor a shape.
+#[inline]
 pub(crate) fn view<'a>(
     runtime: &'a Runtime,
-    (&dtype, shape, layout, &address, owner): (&DType, &'a Shape, &'a Layout, &Address, &Owner),
-) -> Option<TensorView<'a>> {
+    (&dtype, shape, layout, &address, owner): Parts<'a>,
+) -> Option<Result<TensorView<'a>>> {
     let shape = shape.get().filter(|_| runtime.has_reached(owner.0))?;
-    TensorView::strided(dtype, shape, layout.explicit_strides(), runtime.memory.read(address).ok()?)
-        .ok()
+    let bytes = runtime.memory.read(address);
+    Some(
+        bytes.and_then(|bytes| TensorView::strided(dtype, shape, layout.explicit_strides(), bytes)),
+    )
 }

@@ -23,7 +23,7 @@ pub struct Launch {
     pub kernel: Entity,
     /// When it began.
     pub start: Instant,
-    /// How long it took, not counting any watcher.
+    /// How long it took, not counting any watcher. An accelerator measures this itself.
     pub elapsed: Duration,
 }
 
@@ -117,10 +117,15 @@ impl Watchers {
                     system.run(kernel, world);
                 }
             }
+            let is_timed = self.after.iter().any(|&(mark, _)| is_marked(world, mark));
             let timed = self.with_launcher(world, |mut launcher| {
+                let progress = &mut launcher.runtime.progress;
+                (progress.is_timed, progress.elapsed) = (is_timed, None);
                 let start = Instant::now();
                 launcher.run_until(position + 1);
-                Launch { kernel, start, elapsed: start.elapsed() }
+                let (on_host, progress) = (start.elapsed(), &mut launcher.runtime.progress);
+                progress.is_timed = false;
+                Launch { kernel, start, elapsed: progress.elapsed.unwrap_or(on_host) }
             });
             let Some(launch) = timed else { return };
             for (mark, system) in &mut self.after {

@@ -1,11 +1,9 @@
 """ONNX's own node tests: each passes, or stands below with the reason."""
 
 import re
-import warnings
 
 import pytest
 import zoo
-from onnx.backend.test.case.node import collect_testcases
 
 REFUSAL = re.compile(r"unsupported operators|not supported|opset \d+ is outside")
 
@@ -32,18 +30,6 @@ DIFFERENT = {
 DIFFERENT_UNFUSED = {
     r"logsoftmax_small_log_probability.*_expanded.*": "the spelled-out sum rounds to 1",
 }
-
-
-@pytest.fixture(scope="module")
-def node_cases(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nodes")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases()
-    for case in cases:
-        name = case.name.removeprefix("test_")
-        zoo.write(folder / name, case.model, case.data_sets, case.rtol, case.atol)
-    return folder
 
 
 def matching(names, patterns):

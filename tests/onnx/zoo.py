@@ -47,12 +47,12 @@ def write(folder, model, cases, rtol, atol):
                 (case / f"{kind}_{index}.pb").write_bytes(message(port, value).SerializeToString())
 
 
-def check(folder, *options):
-    return summary(report(folder, *options))
+def check(*arguments):
+    return summary(report(*arguments))
 
 
-def report(folder, *options):
-    result = subprocess.run([STEPWELL, "check", folder, *options], capture_output=True, text=True)
+def report(*arguments):
+    result = subprocess.run([STEPWELL, "check", *arguments], capture_output=True, text=True)
     assert result.returncode in (0, 1), result.stderr
     return result.stdout
 
@@ -64,6 +64,9 @@ def summary(report):
     return passed, {Path(path).name: message for path, message in failures}
 
 
+def devices():
+    return subprocess.run([STEPWELL, "devices"], capture_output=True, text=True, check=True).stdout
+
+
 def instruction_sets():
-    listing = subprocess.run([STEPWELL, "devices"], capture_output=True, text=True, check=True)
-    return listing.stdout.split("instruction sets: ")[1].splitlines()[0].split(", ")
+    return devices().split("instruction sets: ")[1].splitlines()[0].split(", ")

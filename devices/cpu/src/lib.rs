@@ -6,7 +6,6 @@ mod elementwise;
 mod head;
 mod kernels;
 mod matrix;
-mod nest;
 mod parts;
 mod product;
 mod quantized;
@@ -17,6 +16,8 @@ mod workers;
 
 pub use runtime::CpuRuntime;
 pub use simd::InstructionSet;
+use stepwell_components::DType;
+use stepwell_graph::kernels::nest;
 use stepwell_graph::ops::Custom;
 use stepwell_graph::{Backend, rewrite};
 
@@ -31,8 +32,8 @@ pub fn backend(isa: InstructionSet) -> Backend {
     quantized::register(&mut backend, isa);
     backend.add_kernel(|op: &Custom, _| Ok(op.kernel()));
     backend.set_stow(move |graph| weights::stow(isa, graph));
-    backend.add_rewrite(rewrite::fuse_chains);
-    backend.add_rewrite(|graph| rewrite::fuse_tails(graph, kernels::takes_tail));
+    backend.add_rewrite(|graph| rewrite::fuse_chains(graph, &[DType::F32]));
+    backend.add_rewrite(|graph| rewrite::fuse_tails(graph, &[DType::F32], kernels::takes_tail));
     backend.add_rewrite(rewrite::fuse_quantized_chains);
     backend
 }

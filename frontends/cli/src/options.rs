@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 use stepwell::cpu::InstructionSet;
+use stepwell::cuda::Precision;
 use stepwell::{Device, Engine, Plugin, Port, Result, Session, SessionOptions, Strategy, error};
 
 use crate::observers::ObserverOptions;
@@ -33,6 +34,9 @@ pub(crate) struct EngineOptions {
     /// The CPU's instruction set, as `devices` lists them [default: the fastest]
     #[arg(long, value_name = "NAME")]
     isa: Option<InstructionSet>,
+    /// Let a GPU round the factors of large f32 products and convolutions to 11 bits
+    #[arg(long)]
+    tf32: bool,
     /// Do not fold constants or fuse operators
     #[arg(long)]
     no_optimize: bool,
@@ -69,8 +73,10 @@ impl EngineOptions {
     fn open_with(&self, path: &Path, plugin: impl Plugin) -> Result<Session> {
         let engine =
             self.isa.map_or_else(Engine::new, |isa| Engine::new().with_instruction_set(isa));
+        let engine = if self.tf32 { engine.with_cuda_precision(Precision::Tf32) } else { engine };
         let options = SessionOptions {
             device: self.device.clone(),
+            stream: None,
             threads: self.threads.map(usize::from),
             optimize: !self.no_optimize,
             strategy: match self.strategy {

@@ -6,14 +6,15 @@ use std::time::Duration;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
+use stepwell::cuda::Precision;
 use stepwell::observe::{CheckFinite, Dump, NodePattern, Profiler, Recorder};
 use stepwell::world::Side;
 use stepwell::{Dim, Plugin, Port, Result, SessionOptions, Stage, error};
 
 use crate::arrays::descriptor;
-use crate::callbacks;
 use crate::errors::Outcome;
 use crate::session::{self, Session};
+use crate::{callbacks, dlpack};
 
 #[pyclass(module = "stepwell._native")]
 pub(crate) struct Engine(stepwell::Engine);
@@ -27,6 +28,10 @@ impl Engine {
     #[new]
     fn new() -> Self {
         Self(stepwell::Engine::new())
+    }
+
+    fn allow_tf32(&mut self) {
+        self.0 = self.0.clone().with_cuda_precision(Precision::Tf32);
     }
 
     fn check_finite(&mut self) {
@@ -152,12 +157,13 @@ impl Model {
     }
 
     fn session(&self, py: Python<'_>, options: Options) -> Outcome<Session> {
-        let Options { device, threads, optimize, memory_limit, seed, timeout } = options;
+        let Options { device, stream, threads, optimize, memory_limit, seed, timeout } = options;
         let timeout = timeout.map(Duration::try_from_secs_f64).transpose();
         let timeout = timeout.map_err(|error| error!(Invalid, "timeout: {error}"))?;
         let device = device.parse()?;
         let options = SessionOptions {
             device,
+            stream: stream.map(dlpack::stream),
             threads,
             optimize,
             memory_limit,
@@ -172,6 +178,7 @@ impl Model {
 #[pyo3(from_item_all)]
 struct Options {
     device: String,
+    stream: Option<usize>,
     threads: Option<usize>,
     optimize: bool,
     memory_limit: Option<usize>,

@@ -3,6 +3,7 @@
 
 mod arrays;
 mod callbacks;
+mod dlpack;
 mod engine;
 mod errors;
 mod interrupt;
@@ -23,6 +24,11 @@ mod _native {
     use crate::profile::Profile;
     #[pymodule_export]
     use crate::session::Session;
+
+    #[pyo3::pyfunction]
+    fn has_cuda() -> bool {
+        stepwell::cuda::is_installed()
+    }
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

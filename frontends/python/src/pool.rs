@@ -53,13 +53,21 @@ impl SessionPool {
         &self,
         py: Python<'_>,
         model: &engine::Model,
+        device: &str,
         threads: Option<usize>,
         optimize: bool,
     ) -> Outcome {
-        let options = SessionOptions { threads, optimize, ..SessionOptions::default() };
+        let options = SessionOptions {
+            device: device.parse()?,
+            threads,
+            optimize,
+            ..SessionOptions::default()
+        };
+        let first = Box::new(session::open(py, &model.0, options.clone())?);
         let opened = self.source.set((model.0.clone(), options));
         opened.map_err(|_| error!(Invalid, "the session has a model already"))?;
-        self.with_session(py, |_, _| Ok(()))
+        self.idle().push(first);
+        Ok(())
     }
 
     #[pyo3(signature = (output_names, input_feed, run_options = None))]

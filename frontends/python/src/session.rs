@@ -71,6 +71,14 @@ impl Session {
         step::run((&self.model, &mut *self.take_turn()?), inputs, None, |results| results.to_dict())
     }
 
+    fn run_on_device<'py>(
+        &self,
+        inputs: &Bound<'py, PyDict>,
+        outputs: &Bound<'py, PyDict>,
+    ) -> Outcome<Bound<'py, PyDict>> {
+        step::run_on_device((&self.model, &mut *self.take_turn()?), inputs, outputs)
+    }
+
     #[pyo3(signature = (batches, observe = None, *, count = None))]
     fn run_steps(
         &self,

@@ -1,15 +1,23 @@
 //! One step, from a mapping of Python values to Python values.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
 use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
 
 use crate::arrays::{Borrowed, from_value, to_array, to_tensor, to_value};
+use crate::dlpack::Lent;
 use crate::errors::{Failure, Outcome};
 use crate::interrupt::detached;
 
 type Feed<'py, T> = SmallVec<[(Bound<'py, PyString>, T); 4]>;
+
+fn naming(failure: Failure, side: &str, name: &str) -> Failure {
+    match failure {
+        Failure::Engine(error) => error.context(format_args!("{side} '{name}'")).into(),
+        failure => failure,
+    }
+}
 
 /// Converts each value of the mapping `feed` for the input that it names.
 #[inline]
@@ -28,10 +36,8 @@ fn convert<'py, T>(
     for (name, value) in feed {
         let name = name.cast_into::<PyString>().map_err(PyErr::from)?;
         let port = model.input(name.to_str()?)?;
-        let value = convert(&value, port).map_err(|failure| match failure {
-            Failure::Engine(error) => error.context(format_args!("input '{}'", port.name)).into(),
-            failure => failure,
-        })?;
+        let value =
+            convert(&value, port).map_err(|failure| naming(failure, "input", &port.name))?;
         converted.push((name, value));
     }
     Ok(())
@@ -72,7 +78,7 @@ impl<'a, 'py> Results<'a, 'py> {
     /// Copies of them all, by name.
     pub(crate) fn to_dict(&self) -> Outcome<Bound<'py, PyDict>> {
         let all = PyDict::new(self.py);
-        for (name, _) in self.outputs.iter() {
+        for name in self.outputs.names() {
             all.set_item(name, self.get(name)?)?;
         }
         Ok(all)
@@ -105,4 +111,47 @@ pub(crate) fn run<'py, T>(
     let views = &views[..];
     let outputs = detached(py, run_options, move || { session }.run(views.iter().copied()))?;
     read(Results::new(py, model, outputs))
+}
+
+/// Runs a step on inputs that may be on the GPU, and writes `outputs` there. Gives copies of the
+/// other outputs, and the shapes of those.
+pub(crate) fn run_on_device<'py>(
+    (model, session): (&Model, &mut Session),
+    inputs: &Bound<'py, PyDict>,
+    outputs: &Bound<'py, PyDict>,
+) -> Outcome<Bound<'py, PyDict>> {
+    let (py, stream) = (inputs.py(), detached(inputs.py(), None, || session.stream())?);
+    let (from_host, mut arrays, mut lent) =
+        (PyDict::new(py), Feed::new(), [Vec::new(), Vec::new()]);
+    for ((side, values), lent) in
+        [("input", inputs), ("output", outputs)].into_iter().zip(&mut lent)
+    {
+        for (name, value) in values {
+            if side == "input" && !Lent::is_on_gpu(&value)? {
+                from_host.set_item(name, value)?;
+                continue;
+            }
+            let name: String = name.extract()?;
+            let tensor = Lent::new(&value, session.device(), stream);
+            lent.push((tensor.map_err(|failure| naming(failure, side, &name))?, name));
+        }
+    }
+    convert(model, &from_host, &mut arrays, |value, port| Borrowed::new(value, port.dtype))?;
+    let views = arrays.iter().map(|(name, array)| Ok((name.to_str()?, array.view()?)));
+    let views = &views.collect::<Outcome<Vec<_>>>()?;
+    let [on_device, buffers] = lent.each_ref().map(|lent| {
+        lent.iter()
+            .map(|(lent, name)| Ok((&**name, lent.tensor()?)))
+            .collect::<stepwell::Result<Vec<_>>>()
+    });
+    let (on_device, buffers) = (&on_device?, &buffers?);
+    let results = detached(py, None, move || { session }.run_on_device(views, on_device, buffers))?;
+    let all = PyDict::new(py);
+    for name in results.names() {
+        match outputs.contains(name)? {
+            true => all.set_item(name, PyTuple::new(py, results.shape(name)?)?)?,
+            false => all.set_item(name, Results::new(py, model, results).get(name)?)?,
+        }
+    }
+    Ok(all)
 }

@@ -80,6 +80,10 @@ class Engine:
         """Reads an ONNX or MindIR model from a path or from bytes."""
         return Model(source, self._additions)
 
+    def allow_tf32(self) -> "Engine":
+        """Lets a GPU round the factors of large `float32` products and convolutions to 11 bits."""
+        return self._add("allow_tf32")
+
     def check_finite(self) -> "Engine":
         """Raises `NotFinite` at the first node that makes a NaN or an infinity."""
         return self._add("check_finite")

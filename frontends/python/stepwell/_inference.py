@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ._arrays import TYPES
+from ._errors import Unsupported
 from ._model import Model, ModelMetadata, Port, Source
-from ._native import SessionPool
-from ._settings import CPU, GraphOptimizationLevel, SessionOptions
+from ._native import SessionPool, has_cuda
+from ._settings import CPU, CUDA, GraphOptimizationLevel, SessionOptions
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -28,6 +29,21 @@ def _describe(port: Port) -> NodeArg:
     return NodeArg(port.name, f"optional({kind})" if port.is_optional else kind, port.shape or [])
 
 
+def _choose_device(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> str:
+    """The device of the first provider that has one. Like ONNX Runtime, warns of the others."""
+    devices = []
+    for index, provider in enumerate([providers] if isinstance(providers, str) else providers or ()):
+        name, own = (provider, {}) if isinstance(provider, str) else provider
+        own = own or (options[index] if options and index < len(options) else {})
+        if name == CPU:
+            devices.append("cpu")
+        elif name == CUDA and has_cuda():
+            devices.append(f"cuda:{own.get('device_id', 0)}")
+        else:
+            warnings.warn(f"provider '{name}' is not available", stacklevel=3)
+    return devices[0] if devices else "cpu"
+
+
 class InferenceSession(SessionPool):
     """Runs a model as ONNX Runtime's class does. Several threads may call `run` at once."""
 
@@ -39,7 +55,7 @@ class InferenceSession(SessionPool):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.set_providers(providers, provider_options)
+        self._device = _choose_device(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         if options.enable_profiling or options.optimized_model_filepath:
             warnings.warn(
@@ -51,7 +67,8 @@ class InferenceSession(SessionPool):
     def _start(self) -> None:
         options = self._options
         optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._open(self._model._native, max(options.intra_op_num_threads, 0) or None, optimize)
+        threads = max(options.intra_op_num_threads, 0) or None
+        self._open(self._model._native, self._device, threads, optimize)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
@@ -76,24 +93,22 @@ class InferenceSession(SessionPool):
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU]
+        return [CPU] if self._device == "cpu" else [CUDA, CPU]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        return {name: {} for name in self.get_providers()}
 
     def set_providers(
         self,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Like ONNX Runtime, warns of each provider that is not available, and uses the CPU."""
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            name = provider if isinstance(provider, str) else provider[0]
-            if name != CPU:
-                warnings.warn(f"provider '{name}' is not available; using '{CPU}'", stacklevel=3)
+        """Only checks them: a session stays on its device."""
+        if _choose_device(providers, provider_options) != self._device:
+            raise Unsupported(f"the session is on {self._device}: open another for other providers")
 
     def disable_fallback(self) -> None:
-        """Does nothing: there is one provider."""
+        """Does nothing: a session stays on its device."""
 
     def enable_fallback(self) -> None:
-        """Does nothing: there is one provider."""
+        """Does nothing: a session stays on its device."""

@@ -123,6 +123,7 @@ class Model:
         *,
         threads: int | None = None,
         device: str = "cpu",
+        stream: int | None = None,
         optimize: bool = True,
         memory_limit: int | None = None,
         timeout: float | None = None,
@@ -131,7 +132,9 @@ class Model:
         """Opens a session.
 
         `threads` defaults to one a core. `memory_limit` bounds the bytes of tensors, not counting
-        weights, and `timeout` the seconds of each call.
+        weights, and `timeout` the seconds of each call. `stream` is the handle of a CUDA stream to
+        run on, which must outlive the session.
         """
-        options = {"threads": threads, "device": device, "optimize": optimize, "seed": seed}
-        return self._native.session(options | {"memory_limit": memory_limit, "timeout": timeout})
+        place = {"device": device, "stream": stream, "threads": threads}
+        limits = {"memory_limit": memory_limit, "timeout": timeout}
+        return self._native.session(place | limits | {"optimize": optimize, "seed": seed})

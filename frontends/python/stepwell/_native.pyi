@@ -5,13 +5,16 @@ from typing import Any, Self, TypeAlias, TypedDict, final, type_check_only
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
-__all__ = ["VERSION", "Engine", "Model", "Profile", "Session", "SessionPool", "Step"]
+__all__ = ["VERSION", "Engine", "Model", "Profile", "Session", "SessionPool", "Step", "has_cuda"]
 
 VERSION: str
 
 _Path: TypeAlias = str | PathLike[str]
 _Feed: TypeAlias = Mapping[str, Any]
 _Outputs: TypeAlias = dict[str, Any]
+
+def has_cuda() -> bool:
+    """Whether NVIDIA's driver and compiler can be loaded. It does not open a GPU."""
 
 @final
 class Session:
@@ -25,6 +28,13 @@ class Session:
 
         Arrays are read where they lie. Lists and numbers take the input's declared type. A
         sequence is a list of arrays, and an absent optional is `None`.
+        """
+
+    def run_on_device(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> _Outputs:
+        """Runs one step on inputs that may be on the GPU, and writes `outputs` to tensors there.
+
+        Such tensors come from any library that speaks DLPack. An output is written densely at the
+        start of its tensor. The result has its shape, and new arrays for the other outputs.
         """
 
     def run_steps(
@@ -130,7 +140,7 @@ class Profile:
 @disjoint_base
 class SessionPool:
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self: ...
-    def _open(self, model: Model, threads: int | None, optimize: bool) -> None: ...
+    def _open(self, model: Model, device: str, threads: int | None, optimize: bool) -> None: ...
     def run(
         self, output_names: Sequence[str] | None, input_feed: _Feed, run_options: Any = None
     ) -> list[Any]:
@@ -146,6 +156,7 @@ class Model:
 
 @final
 class Engine:
+    def allow_tf32(self) -> None: ...
     def check_finite(self) -> None: ...
     def record(self, capacity: int) -> None: ...
     def profile(self) -> None: ...

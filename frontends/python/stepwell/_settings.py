@@ -5,8 +5,10 @@ from enum import IntEnum
 from typing import Any
 
 from ._errors import InvalidArgument, Unsupported
+from ._native import has_cuda
 
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -85,15 +87,15 @@ class RunOptions:
 
 
 def get_available_providers() -> list[str]:
-    return [CPU]
+    return [CUDA, CPU] if has_cuda() else [CPU]
 
 
 def get_all_providers() -> list[str]:
-    return [CPU]
+    return [CUDA, CPU]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if has_cuda() else "CPU"
 
 
 def set_default_logger_severity(level: int) -> None:
@@ -113,4 +115,4 @@ def enable_telemetry_events() -> None:
 
 
 def preload_dlls(*arguments: Any, **keywords: Any) -> None:
-    """Does nothing: Stepwell loads no libraries."""
+    """Does nothing: NVIDIA's libraries are taken from the library path."""

@@ -154,11 +154,12 @@ impl Emitter<'_> {
     /// where they are, since its kernels keep their own forms of those.
     fn in_memory(&mut self, value: ValueId, actor: usize) -> Result<TensorId> {
         let tensor = self.tensor(value);
-        match (&self.tensors[tensor].home, self.drafts[actor].site) {
-            (Home::Plan, _) => self.publish(Publish.into(), value, tensor, actor),
-            (Home::Arena, _) if self.tensors[tensor].actor == Some(actor) => Ok(tensor),
-            (Home::Constant(..), _) | (_, Site::Host) => self.in_slot(value, actor),
-            (_, Site::Device) => {
+        match &self.tensors[tensor].home {
+            Home::Plan => self.publish(Publish.into(), value, tensor, actor),
+            Home::Arena if self.tensors[tensor].actor == Some(actor) => Ok(tensor),
+            Home::Constant(..) => self.in_slot(value, actor),
+            _ if self.targets.reaches_slots(self.drafts[actor].site) => self.in_slot(value, actor),
+            _ => {
                 let source = self.in_slot(value, actor)?;
                 self.publish(Transfer::Upload.into(), value, source, actor)
             }
@@ -198,9 +199,9 @@ impl Emitter<'_> {
         let outermost = self.open_loops.iter().find(|&&entrance| entrance > actor);
         let reader = outermost.map_or(reader, |entrance| self.exits[entrance]);
         if !self.exported.contains_key(&source) {
-            let op = match self.drafts[actor].site {
-                Site::Host => Export.into(),
-                Site::Device => Transfer::Download.into(),
+            let op = match self.targets.reaches_slots(self.drafts[actor].site) {
+                true => Export.into(),
+                false => Transfer::Download.into(),
             };
             let tensor = self.copy(op, value, source, Home::Slot(Slot::ARENA), actor)?;
             self.exported.insert(source, (tensor, reader));

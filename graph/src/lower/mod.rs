@@ -14,14 +14,19 @@ pub use place::Targets;
 use stepwell_components::Result;
 use stepwell_components::program::{Carry, Program};
 
-use crate::Graph;
+use crate::{Graph, Node};
 
 /// Lowers `graph`. A carry may come back as
 /// [`Append`](stepwell_components::program::CarryMode::Append).
 pub fn lower(mut graph: Graph, carries: &[Carry], targets: Targets<'_>) -> Result<Program> {
     graph.remove_dead_code();
     let carries = state::isolate(&mut graph, carries);
-    let placed = place::assign(&graph, &rates::assign(&graph), targets)?;
+    // A device's rewrites may make nodes that only it has kernels for.
+    let can_evaluate = |node: &Node| {
+        let dtypes = node.inputs.iter().map(|&input| graph.value(input).dtype);
+        targets.device.is_none() || !targets.host.refuses(&node.op, dtypes)
+    };
+    let placed = place::assign(&graph, &rates::assign(&graph, can_evaluate), targets)?;
     let route = route::plan(&graph, &placed);
     emit::program(&graph, &placed, &route, carries, targets)
 }

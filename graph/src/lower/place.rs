@@ -19,7 +19,7 @@ const LISTED: usize = 20;
 /// What a graph is lowered for.
 #[derive(Clone, Copy)]
 pub struct Targets<'a> {
-    /// The CPU, which evaluates per-shape kernels and holds whatever outlives a segment.
+    /// The CPU, which evaluates per-shape kernels.
     pub host: Target<'a>,
     /// The session's device, unless that is the host.
     pub device: Option<Target<'a>>,
@@ -48,6 +48,11 @@ impl Targets<'_> {
         Ok(self.kernel(site, op, [(dtype, None)].into_iter())?.1)
     }
 
+    /// Whether the kernels at `site` can use any slot, as opposed to their arena alone.
+    pub(super) fn reaches_slots(&self, site: Site) -> bool {
+        site == Site::Host || self.device.is_some_and(|device| device.backend.is_accelerator)
+    }
+
     /// The site that most kernels are expected at.
     pub(super) fn main_site(&self) -> Site {
         if self.device.is_some() { Site::Device } else { Site::Host }
@@ -65,7 +70,12 @@ pub(super) struct Placed {
 /// Places each node. Those that no target has a kernel for are reported all at once.
 pub(super) fn assign(graph: &Graph, rates: &[Rate], targets: Targets<'_>) -> Result<Vec<Placed>> {
     let absent = KernelMod::from_fn(|_| bail!(Invalid, "the node has no kernel"));
-    let place = |node: &Node, rate| {
+    let origin = |value: &crate::ValueInfo| match value.constant {
+        Some(_) => Site::Host,
+        None => targets.main_site(),
+    };
+    let mut sites: Vec<Site> = graph.values.iter().map(origin).collect();
+    let mut place = |node: &Node, rate| {
         let describe = |&input: &ValueId| (graph.value(input).dtype, graph.constant(input));
         let select = |site| targets.kernel(site, &node.op, node.inputs.iter().map(describe));
         // What is not launched joins the main site's segments, so that it does not cut them.
@@ -74,9 +84,13 @@ pub(super) fn assign(graph: &Graph, rates: &[Rate], targets: Targets<'_>) -> Res
                 (targets.main_site(), absent.clone())
             }
             Rate::PerShape => (targets.main_site(), select(Site::Host)?.1),
-            _ if node.op.is::<Export>() || node.op.is::<Append>() => select(Site::Host)?,
+            _ if node.op.is::<Export>() || node.op.is::<Append>() => {
+                let source = sites[node.inputs[0].index()];
+                select(if targets.reaches_slots(source) { source } else { Site::Host })?
+            }
             _ => select(Site::Device)?,
         };
+        node.outputs.iter().for_each(|output| sites[output.index()] = site);
         Ok::<_, Error>(Placed { rate, site, kernel })
     };
     let (mut placed, mut unsupported) = (Vec::with_capacity(rates.len()), Vec::new());

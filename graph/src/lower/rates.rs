@@ -33,8 +33,8 @@ fn any(flags: &[bool], values: &[ValueId]) -> bool {
     values.iter().any(|value| flags[value.index()])
 }
 
-/// The rate of each node.
-pub(super) fn assign(graph: &Graph) -> Vec<Rate> {
+/// The rate of each node. Only those that the host `can_evaluate` run with the plan.
+pub(super) fn assign(graph: &Graph, can_evaluate: impl Fn(&Node) -> bool) -> Vec<Rate> {
     // What could be computed with the plan.
     let mut derivable: Vec<bool> =
         graph.values.iter().map(|value| value.constant.is_some()).collect();
@@ -42,7 +42,7 @@ pub(super) fn assign(graph: &Graph) -> Vec<Rate> {
     for node in &graph.nodes {
         let has_slot = node.op.is::<Export>() || node.op.is::<Append>();
         let flag = node.is_pure() && !has_slot && data_inputs(node).all(|input| derivable[input]);
-        mark(&mut derivable, &node.outputs, flag);
+        mark(&mut derivable, &node.outputs, flag && can_evaluate(node));
     }
 
     // Whose elements are read at all, and whose are needed to make a plan.

@@ -6,7 +6,7 @@ use stepwell_components::op::{DTypes, Op, Operator, Reads, Shapes, TensorInfo, W
 use stepwell_components::{DType, Result, ensure};
 
 use super::elementwise::infer_broadcast;
-use super::rules::{arity, broadcast, exact_type, one, same_type};
+use super::rules::{arity, broadcast, float_type, one};
 use super::{Binary, Unary};
 
 /// An operand of a [`Link`].
@@ -45,7 +45,7 @@ impl Link {
     }
 }
 
-/// Elementwise `f32` operations done in one pass. The last link gives the result.
+/// Elementwise operations on one type of float, done in one pass. The last link gives the result.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chain(pub Vec<Link>);
 
@@ -56,7 +56,7 @@ impl Chain {
     /// The most inputs that a chain can have.
     pub const MAX_INPUTS: usize = Self::MAX_LINKS + 1;
 
-    /// The chain that `op` is or stands for, if its type is `f32`.
+    /// The chain that `op` is or stands for, if it is on floats.
     pub fn of(op: &Op) -> Option<Self> {
         let (a, b) = (Term::Input(0), Term::Input(1));
         let unary = op.downcast().map(|&op| Link::Unary(op, a));
@@ -80,7 +80,7 @@ impl Operator for Chain {
         };
         let sized = (1..=Self::MAX_LINKS).contains(&self.0.len());
         ensure!(sized && self.0.iter().enumerate().all(defined), Invalid, "malformed {self:?}");
-        one(exact_type(same_type(inputs)?, DType::F32)?)
+        one(float_type(inputs)?)
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

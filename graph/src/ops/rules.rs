@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use stepwell_components::op::{DTypes, Shapes};
-use stepwell_components::{DType, Dims, Result, bail, ensure, error};
+use stepwell_components::{DType, Dims, Error, Result, bail, ensure, error};
 
 /// Checks the number of inputs.
 pub fn arity(inputs: &[DType], allowed: RangeInclusive<usize>) -> Result {
@@ -93,6 +93,12 @@ pub fn axis(axis: i64, rank: usize) -> Result<usize> {
 pub fn position(index: i64, length: usize) -> Option<usize> {
     let resolved = if index < 0 { index.wrapping_add(length as i64) } else { index };
     usize::try_from(resolved).ok().filter(|&resolved| resolved < length)
+}
+
+/// The error for an index that has no [`position`].
+#[cold]
+pub fn out_of_range(index: i64, size: usize) -> Error {
+    error!(Invalid, "index {index} is out of range for an axis of size {size}")
 }
 
 /// Resolves a list of distinct axes.

@@ -23,20 +23,20 @@ impl Readers {
     }
 }
 
-fn is_link(graph: &Graph, node: &Node) -> bool {
+fn is_link(graph: &Graph, node: &Node, dtypes: &[DType]) -> bool {
     (node.op.is::<Unary>() || node.op.is::<Binary>())
         && node.is_pure()
-        && graph.value(node.outputs[0]).dtype == DType::F32
+        && dtypes.contains(&graph.value(node.outputs[0]).dtype)
 }
 
 /// For the last value of each chain of two links or more, the values of all its links in order.
-fn find_chains(graph: &Graph) -> AHashMap<ValueId, Vec<ValueId>> {
+fn find_chains(graph: &Graph, dtypes: &[DType]) -> AHashMap<ValueId, Vec<ValueId>> {
     let mut readers = vec![Readers::Nobody; graph.values.len()];
     graph.outputs.iter().for_each(|(_, value)| readers[value.index()] = Readers::Several);
     let mut members = vec![Vec::new(); graph.nodes.len()];
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let mut reader = Readers::Several;
-        if is_link(graph, node) {
+        if is_link(graph, node, dtypes) {
             let has_room = |last: usize| members[last].len() < Chain::MAX_LINKS;
             let last = match readers[node.outputs[0].index()] {
                 Readers::Chain(last) if has_room(last) && graph.nodes[last].scope == node.scope => {
@@ -56,10 +56,10 @@ fn find_chains(graph: &Graph) -> AHashMap<ValueId, Vec<ValueId>> {
         .collect()
 }
 
-/// Turns each run of elementwise `f32` operators whose middle values nothing else reads into a
-/// [`Chain`].
-pub fn fuse_chains(graph: &mut Graph) -> Result {
-    let chains = find_chains(graph);
+/// Turns each run of elementwise operators on one of `dtypes`, whose middle values nothing else
+/// reads, into a [`Chain`].
+pub fn fuse_chains(graph: &mut Graph, dtypes: &[DType]) -> Result {
+    let chains = find_chains(graph, dtypes);
     graph.rewrite(|editor, last| {
         let Some(members) = chains.get(&last.outputs[0]) else { return Ok(None) };
         let mut inputs = Vec::new();
@@ -88,13 +88,13 @@ pub fn fuse_chains(graph: &mut Graph) -> Result {
     })
 }
 
-/// Joins each chain or elementwise `f32` operator to an operator that only it reads, and that
-/// passes `is_head`, as a [`Fused`].
-pub fn fuse_tails(graph: &mut Graph, is_head: impl Fn(&Op) -> bool) -> Result {
+/// Joins each chain or elementwise operator on one of `dtypes` to an operator that only it reads,
+/// and that passes `is_head`, as a [`Fused`].
+pub fn fuse_tails(graph: &mut Graph, dtypes: &[DType], is_head: impl Fn(&Op) -> bool) -> Result {
     graph.rewrite(|editor, node| {
         let heads = node.inputs.iter().copied().filter(|&input| {
             let produces = |head: &Node| is_head(&head.op) && head.outputs.len() == 1;
-            editor.is_f32(input)
+            dtypes.contains(&editor.graph().value(input).dtype)
                 && editor.is_single_use(input)
                 && editor.producer(input).is_some_and(produces)
         });

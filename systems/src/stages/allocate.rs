@@ -13,6 +13,7 @@ use stepwell_components::entities::{Inputs, Operand, Outputs, StreamId, Workspac
 use stepwell_components::kernel::{Placement, Resized};
 use stepwell_components::memory::{Address, Slot};
 
+use super::offload;
 use super::route::reserve;
 use crate::actors::Segment;
 use crate::arena::{Arena, BlockId};
@@ -69,7 +70,13 @@ pub(super) fn allocate(
         runtime.forks.clear();
         let (executor, slot) = (&runtime.executors[segment.plan.site], segment.plan.site.arena());
         let threads = executor.resizer.threads;
-        if is_whole && segment.has_serial_work && threads > 1 && executor.queue.is_none() {
+        if runtime.is_offloaded(segment.plan.site) {
+            let pays = |fork: &&Range<usize>| {
+                let kernels = streams.iter_many(&segment.kernels[(*fork).clone()]).flatten();
+                offload::fork_pays(kernels.map(|(stream, resized)| (stream.0 as usize, resized)))
+            };
+            runtime.forks.extend(segment.forks.iter().filter(pays).cloned());
+        } else if is_whole && segment.has_serial_work && threads > 1 && executor.queue.is_none() {
             let pays = |fork: &&Range<usize>| {
                 fork_pays(&segment.kernels[(*fork).clone()], &streams, threads)
             };

@@ -5,6 +5,7 @@ use stepwell_components::Layout;
 use stepwell_components::entities::Shape;
 use stepwell_components::memory::Address;
 
+use super::offload;
 use crate::actors::LoopCount;
 use crate::runtime::{Present, Runtime};
 
@@ -35,6 +36,9 @@ pub(super) fn commit(
 ) {
     runtime.attempt(|runtime| {
         // Every check comes before the first change.
+        if runtime.memory.accelerator().is_some() {
+            offload::confirm(runtime, !counts.get(runtime.loop_count).present()?.goes_again())?;
+        }
         for state in runtime.states.all.iter().filter(|state| state.takes_output()) {
             let [_, (shape, ..)] =
                 tensors.get_many([state.input.entity, state.output.entity]).present()?;

@@ -44,6 +44,7 @@ pub(super) fn switch_plan(
             }
             runtime.statistics.plan_misses += 1;
             begin_plan(runtime, segment);
+            segment.plan.id = runtime.statistics.plan_misses;
             segment.plan.is_reused = runtime.cache.note(runtime.segment, &segment.plan.key);
             read_steering_values(runtime, segment, &dtypes, &mut planned)?;
             pipeline::start(runtime, segment, &planned)?;

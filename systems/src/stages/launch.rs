@@ -13,6 +13,7 @@ use stepwell_components::task::{Context, Tasks};
 use stepwell_components::{Result, catch_panic};
 
 use super::infer::blame;
+use super::offload;
 use super::route::Router;
 use crate::actors::Segment;
 use crate::control::Interrupt;
@@ -22,7 +23,7 @@ use crate::rows::Members;
 use crate::runtime::{Present, Runtime};
 
 /// The kernels' tasks. Unlike `Rows`, this never allocates, however many tables there are.
-struct Kernels<'a, 'w, 's> {
+pub(super) struct Kernels<'a, 'w, 's> {
     first_table: (Members<'a>, &'a [Tasks]),
     tasks: &'a Query<'w, 's, (Entity, &'static Tasks)>,
     origins: &'a Query<'w, 's, &'static Origin>,
@@ -37,8 +38,13 @@ impl<'a, 'w, 's> Kernels<'a, 'w, 's> {
         let (entities, column) = tasks.contiguous_iter().present()?.next().unwrap_or_default();
         Ok(Self { first_table: (Members::new(entities), column), tasks, origins })
     }
+
+    pub(super) fn origin(&self, kernel: Entity) -> Result<&Origin> {
+        self.origins.get(kernel).present()
+    }
+
     #[inline(always)]
-    fn tasks(&self, kernel: Entity) -> Result<&Tasks> {
+    pub(super) fn tasks(&self, kernel: Entity) -> Result<&Tasks> {
         let (members, tasks) = self.first_table;
         match members.guess(kernel) {
             Some(row) => Ok(&tasks[row]),
@@ -121,6 +127,12 @@ fn run_plan(
     Range { start: mut first, end }: Range<usize>,
     kernels: &Kernels<'_, '_, '_>,
 ) -> Result {
+    if runtime.memory.accelerator().is_some() {
+        offload::stage(&mut runtime.memory, plan, first > 0)?;
+        if runtime.is_offloaded(plan.site) {
+            return offload::launch(runtime, plan, first..end, kernels);
+        }
+    }
     let Runtime { executors, memory, interrupt, draw, statistics, .. } = runtime;
     let Executor { stream, queue, .. } = &executors[plan.site];
     if let Some(queue) = queue {

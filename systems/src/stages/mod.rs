@@ -7,6 +7,7 @@ pub(crate) mod infer;
 mod joined;
 pub(crate) mod launch;
 mod loops;
+pub(crate) mod offload;
 mod prepare;
 mod record;
 pub(crate) mod resize;

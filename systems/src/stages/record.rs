@@ -10,6 +10,7 @@ use stepwell_components::op::Reads;
 use stepwell_components::task::{Fork, Tasks};
 
 use super::infer::for_each_kernel;
+use super::offload;
 use crate::actors::Segment;
 use crate::plan::PlannedFork;
 use crate::rows::{Rows, Tables};
@@ -70,6 +71,10 @@ pub(super) fn record(
             )? {
                 segment.plan.forks.push(fork);
             }
+        }
+        if runtime.memory.accelerator().is_some() {
+            let tasks = launches.iter().map(|&kernel| Ok(kernels.get(kernel)?.3));
+            segment.plan.uses = offload::slot_uses(runtime, tasks)?;
         }
         segment.plan.is_complete = runtime.window.end == segment.kernels.len();
         Ok(())

@@ -8,7 +8,8 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 use stepwell_components::kernel::Resize;
 use stepwell_components::task::Io;
-use stepwell_components::{ALIGNMENT, Dims, Layout, Result, elements};
+use stepwell_components::{ALIGNMENT, Layout, Result, elements};
+use stepwell_graph::kernels::{Copier, Piece, Side};
 
 pub(crate) use self::rectangle::{FASTEST, copy_rectangle, transpose_floats};
 use crate::nest::Nest;
@@ -40,9 +41,6 @@ pub(crate) use with_size;
 
 /// The least that a block copies, in elements.
 const GRAIN: usize = 16;
-
-/// One side of a copy: the offset of its first element, and its strides.
-pub(crate) struct Side(pub usize, pub Dims);
 
 /// A copy of one box of elements.
 #[derive(Clone, Debug)]
@@ -104,60 +102,56 @@ impl BoxCopy {
     }
 }
 
-/// Sets a task that reads input 0 as `shape` from `from`, and writes it to output 0 in `layout`,
-/// which has no gaps.
-pub(crate) fn launch_copy(
-    resize: &mut Resize<'_>,
-    shape: &[usize],
-    from: Side,
-    layout: &Layout,
-) -> Result {
-    let size = resize.accept(0).dtype.size();
-    let copy = BoxCopy::new(shape, from, Side(0, layout.strides(shape)));
-    let blocks = resize.split(copy.nanos(size), copy.count / GRAIN);
-    let unit = if copy.nest.rows() >= blocks { copy.nest.columns() } else { GRAIN };
-    resize.launch(move |io| {
-        with_size!(size, T => {
-            let (source, target) = (io.input::<T>(0), io.output::<T>());
-            io.stream().for_each_run(blocks, target, unit, |first, run| {
-                let (first, count) = (first * unit, run.len());
-                copy.run_part(source, run, first..first + count, first);
-            });
-        });
-        Ok(())
-    })
-}
+/// The CPU's copies.
+pub(crate) struct Copies;
 
-/// Sets a task that fills output 0 with boxes, each from the input that it names.
-pub(crate) fn launch_boxes(
-    resize: &mut Resize<'_>,
-    boxes: SmallVec<[(usize, BoxCopy); 2]>,
-) -> Result {
-    let size = resize.output(0).dtype.size();
-    let nanos = boxes.iter().map(|(_, copy)| copy.nanos(size)).sum::<usize>();
-    // Each block searches each box for its own part, which many small boxes do not repay.
-    let blocks = resize.split(nanos, nanos / 1000 / boxes.len().max(1));
-    resize.launch(move |io| {
-        with_size!(size, T => {
-            let output = io.output::<T>();
-            io.stream().for_each_run(blocks, output, GRAIN, |grain, run| {
-                for (input, copy) in &boxes {
-                    match blocks {
-                        1 => copy.run(io.input(*input), run),
-                        _ => copy.run_within(io.input(*input), run, grain * GRAIN),
-                    }
-                }
+impl Copier for Copies {
+    fn copy(resize: &mut Resize<'_>, shape: &[usize], from: Side, layout: &Layout) -> Result {
+        let size = resize.accept(0).dtype.size();
+        let copy = BoxCopy::new(shape, from, Side(0, layout.strides(shape)));
+        let blocks = resize.split(copy.nanos(size), copy.count / GRAIN);
+        let unit = if copy.nest.rows() >= blocks { copy.nest.columns() } else { GRAIN };
+        resize.launch(move |io| {
+            with_size!(size, T => {
+                let (source, target) = (io.input::<T>(0), io.output::<T>());
+                io.stream().for_each_run(blocks, target, unit, |first, run| {
+                    let (first, count) = (first * unit, run.len());
+                    copy.run_part(source, run, first..first + count, first);
+                });
             });
-        });
-        Ok(())
-    })
+            Ok(())
+        })
+    }
+
+    fn boxes(resize: &mut Resize<'_>, pieces: impl IntoIterator<Item = Piece>) -> Result {
+        let copy = |Piece { input, shape, from, to }| (input, BoxCopy::new(&shape, from, to));
+        let boxes: SmallVec<[_; 2]> = pieces.into_iter().map(copy).collect();
+        let size = resize.output(0).dtype.size();
+        let nanos = boxes.iter().map(|(_, copy)| copy.nanos(size)).sum::<usize>();
+        // Each block searches each box for its own part, which many small boxes do not repay.
+        let blocks = resize.split(nanos, nanos / 1000 / boxes.len().max(1));
+        resize.launch(move |io| {
+            with_size!(size, T => {
+                let output = io.output::<T>();
+                io.stream().for_each_run(blocks, output, GRAIN, |grain, run| {
+                    for (input, copy) in &boxes {
+                        match blocks {
+                            1 => copy.run(io.input(*input), run),
+                            _ => copy.run_within(io.input(*input), run, grain * GRAIN),
+                        }
+                    }
+                });
+            });
+            Ok(())
+        })
+    }
 }
 
 /// The kernel of `Export`: it copies input 0 to the layout of output 0.
 pub(crate) fn relayout(resize: &mut Resize<'_>) -> Result {
     let (input, layout) = (resize.accept(0), resize.output(0).layout);
     if input.layout != layout {
-        return launch_copy(resize, input.shape, Side(0, input.strides()), layout);
+        return Copies::copy(resize, input.shape, Side(0, input.strides()), layout);
     }
     resize.is_plain_copy();
     let bytes = layout.extent(input.shape) * input.dtype.size();

@@ -11,10 +11,10 @@ use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{Chain, Link};
 
 use super::program::{Operand, Program};
-use super::{result_order, routines};
+use super::routines;
 use crate::InstructionSet;
 use crate::matrix::Matrix;
-use crate::nest::Nest;
+use crate::nest::{Nest, result_order};
 
 /// Blocks start at multiples of this many elements, so that no two share a cache line.
 const GRAIN: usize = 64;

@@ -8,20 +8,21 @@ mod routines;
 pub(crate) mod scalar;
 mod typed;
 
-use stepwell_components::op::TensorInfo;
-use stepwell_components::{DType, Dims, Rounding, elements};
+use stepwell_components::{DType, Rounding};
 use stepwell_graph::Backend;
 use stepwell_graph::ops::{
     Binary, BitCast, Cast, Chain, Compare, Link, Narrow, Term, Unary, Where,
 };
 
 use crate::InstructionSet;
-use crate::nest::in_order;
+use crate::head::require_f32;
 
 pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
     let (a, b) = (Term::Input(0), Term::Input(1));
     backend
-        .add_kernel(move |op: &Chain, _| Ok(chain::kernel(isa, op)))
+        .add_kernel(move |op: &Chain, request| {
+            require_f32(request).map(|()| chain::kernel(isa, op))
+        })
         .add_kernel(move |&op: &Unary, request| match request.dtypes[0] {
             DType::F32 => Ok(chain::single_kernel(isa, Link::Unary(op, a))),
             dtype => Ok(typed::unary(op, dtype)),
@@ -40,16 +41,4 @@ pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
             }
             from => Ok(typed::cast(from, to)),
         });
-}
-
-/// The order in which to lay out a result of `shape`: that of its first full-size input, so that
-/// a channels-last tensor stays so and can be overwritten in place.
-pub(crate) fn result_order(shape: &[usize], inputs: &[TensorInfo<'_>]) -> Dims {
-    let is_full = |input: &&TensorInfo<'_>| {
-        input.shape == shape && input.layout.extent(shape) >= elements(shape)
-    };
-    inputs
-        .iter()
-        .find(is_full)
-        .map_or_else(|| in_order(shape.len()), |input| input.layout.order(shape))
 }

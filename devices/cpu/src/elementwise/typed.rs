@@ -15,10 +15,10 @@ use stepwell_components::{DType, Dims, Layout, Result, elements, ensure, with_el
 use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{Binary, Compare, Unary};
 
+use super::casts;
 use super::scalar::Number;
-use super::{casts, result_order};
 use crate::copy::{FASTEST, copy_rectangle, with_size};
-use crate::nest::{Grid, Nest, tiles};
+use crate::nest::{Grid, Nest, result_order, tiles};
 use crate::parts::for_each_part;
 use crate::simd::{Simd, dispatch};
 

@@ -6,9 +6,9 @@ use rustfft::{FftDirection, FftPlanner};
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{DType, Dims, Layout, Result, bail, elements};
 use stepwell_graph::Backend;
+use stepwell_graph::kernels::show;
 use stepwell_graph::ops::{Dft, Frames};
 
-use super::view::show;
 use crate::elementwise::scalar::Number;
 use crate::parts::for_each_part;
 

@@ -5,13 +5,11 @@ use std::sync::Arc;
 
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::task::Io;
-use stepwell_components::{
-    DType, Dims, Error, Layout, Result, Tensor, dense_strides, elements, error,
-};
+use stepwell_components::{DType, Dims, Layout, Result, Tensor, dense_strides, elements};
+use stepwell_graph::kernels::show_position;
 use stepwell_graph::ops::{Gather, GatherElements, GatherNd, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
-use super::view::show;
 use crate::copy::with_size;
 use crate::nest::{Nest, in_order};
 use crate::parts::try_for_each_run;
@@ -59,11 +57,7 @@ impl<'a> Indices<'a> {
 
 #[inline]
 fn position(index: i64, size: usize) -> Result<usize> {
-    #[cold]
-    fn out_of_range(index: i64, size: usize) -> Error {
-        error!(Invalid, "index {index} is out of range for an axis of size {size}")
-    }
-    rules::position(index, size).ok_or_else(|| out_of_range(index, size))
+    rules::position(index, size).ok_or_else(|| rules::out_of_range(index, size))
 }
 
 /// Fills `output` with slices of `length` bytes, where `pick` gives each one's number in `data`.
@@ -108,10 +102,7 @@ fn gather_kernel(&Gather(axis): &Gather, request: &KernelRequest<'_>) -> Result<
         let axis = rules::axis(axis, data.shape.len())?;
         let size = data.shape[axis];
         if let Some(index) = single {
-            let mut strides = data.strides();
-            let offset = position(index, size)? * strides.remove(axis);
-            strides.insert_many(axis, indices.shape.iter().map(|_| 0));
-            return show(resize, &strides, offset);
+            return show_position(resize, axis, position(index, size)?);
         }
         let (count, dtype) = (elements(indices.shape), indices.dtype);
         let length = keep_order(resize, axis) * data.dtype.size();

@@ -22,7 +22,6 @@ mod scatter;
 mod select;
 mod softmax;
 mod top_k;
-mod view;
 mod window;
 mod winograd;
 
@@ -45,7 +44,6 @@ macro_rules! typed_kernel {
 use typed_kernel;
 
 pub(crate) fn register(backend: &mut Backend, isa: InstructionSet) {
-    view::register(backend);
     movement::register(backend);
     index::register(backend);
     scatter::register(backend);

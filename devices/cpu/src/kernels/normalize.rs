@@ -2,9 +2,10 @@
 
 use stepwell_components::kernel::Resize;
 use stepwell_components::{Result, elements};
+use stepwell_graph::kernels::arrange_lanes;
 use stepwell_graph::ops::Normalize;
 
-use super::lanes::{MOST_TOGETHER, arrange, together};
+use super::lanes::{MOST_TOGETHER, together};
 use super::reduce::fold_lane;
 use crate::InstructionSet;
 use crate::head::{Head, Launch, Plan};
@@ -23,7 +24,7 @@ pub(super) fn head(isa: InstructionSet, &op: &Normalize) -> Box<dyn Head> {
 impl Head for NormalizeHead {
     fn plan(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Plan> {
         let &Self(isa, op) = self;
-        let (order, row_axes, length) = arrange(resize, op.lane)?;
+        let (order, row_axes, length) = arrange_lanes(resize, op.lane)?;
         let blocks = resize.split(elements(shape) / 6, elements(shape) / length);
         let (batch, group) = (BATCH_FLOATS.div_ceil(length), together(length) * length);
         let run = move |Launch { io, output, tail, .. }: Launch<'_>| {

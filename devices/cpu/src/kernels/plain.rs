@@ -198,7 +198,7 @@ fn by_lane(
     lane: Lane,
     finish: impl Fn(&mut [f64]) + Send + Sync + 'static,
 ) -> Result {
-    let (order, _, length) = super::lanes::arrange(resize, lane)?;
+    let (order, _, length) = stepwell_graph::kernels::arrange_lanes(resize, lane)?;
     resize.set_layout(0, Layout::packed(resize.output(0).shape, &order));
     resize.launch(move |io| {
         let output = io.output::<f64>();

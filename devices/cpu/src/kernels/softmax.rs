@@ -4,9 +4,10 @@
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result, elements};
 use stepwell_graph::KernelRequest;
+use stepwell_graph::kernels::arrange_lanes;
 use stepwell_graph::ops::Softmax;
 
-use super::lanes::{MOST_TOGETHER, arrange, together};
+use super::lanes::{MOST_TOGETHER, together};
 use super::reduce::{Span, fold_lane};
 use crate::InstructionSet;
 use crate::head::require_f32;
@@ -63,7 +64,7 @@ fn side_by_side(resize: &mut Resize<'_>, op: Softmax) -> Result<Option<Span>> {
 }
 
 fn plan_along(isa: InstructionSet, resize: &mut Resize<'_>, op: Softmax) -> Result {
-    let (shape, (order, _, length)) = (resize.output(0).shape, arrange(resize, op.lane)?);
+    let (shape, (order, _, length)) = (resize.output(0).shape, arrange_lanes(resize, op.lane)?);
     resize.set_layout(0, Layout::packed(shape, &order));
     let blocks = resize.split(elements(shape) / 4, elements(shape) / length.max(1));
     let group = together(length) * length;

@@ -13,9 +13,8 @@ use super::convert::{decode, encode};
 use crate::InstructionSet;
 use crate::elementwise::chain::align_operand;
 use crate::elementwise::program::{Operand, Program};
-use crate::elementwise::result_order;
 use crate::matrix::Matrix;
-use crate::nest::{Grid, Nest, tiles};
+use crate::nest::{Grid, Nest, result_order, tiles};
 use crate::parts::for_each_part;
 
 /// The elements that are converted at a time.

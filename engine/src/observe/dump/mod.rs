@@ -99,7 +99,7 @@ impl Plugin for Dump {
             Trigger::Always => engine.after_node(choose, write_node),
             Trigger::Overflow { .. } => engine.after_node(choose, write_overflow),
             Trigger::Failure => engine
-                .after_node(choose, |_: In<WatchedNode>| {})
+                .after_node(choose, |_: In<WatchedNode>, tensors: Tensors<'_, '_>| tensors.wait())
                 .add_system(Stage::Launch.before(), note_launching::<true>)
                 .add_system(Stage::Launch, note_launching::<false>)
                 .on_failure(write_failed),
@@ -176,7 +176,7 @@ impl Sink<'_, '_> {
 
     fn tensor(&mut self, node: &SourceNode, (side, slot): (Side, usize), tensor: Entity) -> Result {
         let Some(step) = self.state.progress.step else { return Ok(()) };
-        let (tensor, task) = (self.tensors.view(tensor)?.to_tensor()?, self.state.progress.task);
+        let (tensor, task) = (self.tensors.snapshot(tensor)?, self.state.progress.task);
         let writer = self.state.progress.writer.take().map_or_else(|| self.start(step), Ok)?;
         let entry = Entry::now(node.clone(), task, (side, slot), tensor);
         self.state.progress.writer = Some(writer.push(entry)?);

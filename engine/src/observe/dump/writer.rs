@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use super::Dump;
 use crate::observe::TensorStatistics;
-use crate::world::{Name, Side, SourceNode};
+use crate::world::{Name, Side, Snapshot, SourceNode};
 use crate::{DType, Error, Result, Tensor, ensure, error, files};
 
 /// How many tensors may wait to be written before the step does.
@@ -35,26 +35,33 @@ const FIXED_COLUMNS: [&str; 10] = [
 ];
 
 /// One tensor to write.
-pub(super) struct Entry {
+pub(super) struct Entry<T = Tensor> {
     node: SourceNode,
     task: usize,
     microseconds: u128,
     side: Side,
     slot: usize,
-    tensor: Tensor,
+    tensor: T,
 }
 
-impl Entry {
+impl Entry<Snapshot> {
     pub(super) fn now(
         node: SourceNode,
         task: usize,
         (side, slot): (Side, usize),
-        tensor: Tensor,
+        tensor: Snapshot,
     ) -> Self {
         let microseconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         Self { node, task, microseconds, side, slot, tensor }
     }
 
+    fn wait(self) -> Result<Entry> {
+        let Self { node, task, microseconds, side, slot, tensor } = self;
+        Ok(Entry { node, task, microseconds, side, slot, tensor: tensor.wait()? })
+    }
+}
+
+impl Entry {
     fn file_name(&self) -> String {
         let Self { node, task, microseconds, side, slot, tensor } = self;
         let operator = file_part(&node.operator, OPERATOR_BYTES);
@@ -81,7 +88,7 @@ impl Entry {
 
 /// A queue to a thread that lives for one step.
 pub(super) struct Writer {
-    queue: SyncSender<Entry>,
+    queue: SyncSender<Entry<Snapshot>>,
     thread: JoinHandle<Result>,
 }
 
@@ -93,7 +100,7 @@ impl Writer {
     }
 
     /// Queues `entry`, or gives the error that stopped the thread.
-    pub(super) fn push(self, entry: Entry) -> Result<Self> {
+    pub(super) fn push(self, entry: Entry<Snapshot>) -> Result<Self> {
         match self.queue.send(entry) {
             Ok(()) => Ok(self),
             Err(_) => self.finish().and(Err(error!(Io, "the dump's thread has stopped"))),
@@ -117,7 +124,7 @@ pub(super) struct Iteration {
 }
 
 impl Iteration {
-    fn write(self, entries: Receiver<Entry>) -> Result {
+    fn write(self, entries: Receiver<Entry<Snapshot>>) -> Result {
         let Self { dump, graph, step, .. } = &self;
         check_net_name(&dump.net_name)?;
         let rank = dump.folder.join("rank_0");
@@ -130,6 +137,7 @@ impl Iteration {
         let open = || Table::append(folder.join("statistic.csv"), &headings);
         let mut table = (!dump.statistics.is_empty()).then(open).transpose()?;
         for entry in entries {
+            let entry = entry.wait()?;
             if let Some(table) = &mut table {
                 let statistics = TensorStatistics::of(entry.tensor.view())?;
                 let cells =

@@ -1,15 +1,19 @@
 //! `stepwell inspect`
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use clap::Args;
 use serde::Serialize;
-use stepwell::world::{Address, Name, Op, Origin, Rate, Resized, Segment, StreamId, Task, Tasks};
+use stepwell::world::{
+    Address, Name, Op, Origin, Rate, Resized, Segment, Site, StreamId, Task, Tasks,
+};
 use stepwell::{Dim, Port, Result, Session, error};
 
 use crate::inputs::{InputOptions, views};
 use crate::options::ModelOptions;
+
+const HOST: &str = "cpu:0";
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -51,6 +55,8 @@ struct Kernel {
     operator: String,
     rate: &'static str,
     segment: usize,
+    /// Where its segment runs.
+    device: String,
     /// Whether it has a task under the current plan.
     launched: bool,
     /// The nodes of the model that it stands for.
@@ -103,8 +109,23 @@ fn list_tasks(kernels: &[Kernel], out: &mut impl Write) -> Result {
     Ok(())
 }
 
+/// Lists the segments, with the operators that the device leaves to the CPU.
+fn list_split(kernels: &[Kernel], out: &mut impl Write) -> Result {
+    writeln!(out, "\n{:>7} {:<8} {:>9}  on the CPU", "segment", "device", "launched")?;
+    for members in kernels.chunk_by(|a, b| a.segment == b.segment) {
+        let (Kernel { segment, device, .. }, launched) =
+            (&members[0], members.iter().filter(|kernel| kernel.launched));
+        let on_host = launched.clone().filter(|_| device == HOST).map(|kernel| &*kernel.operator);
+        let operators = Vec::from_iter(BTreeSet::from_iter(on_host)).join(", ");
+        let line = format!("{segment:>7} {device:<8} {:>9}  {operators}", launched.count());
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
 fn kernels(session: &mut Session) -> Result<Vec<Kernel>> {
-    let (world, mut kernels) = (session.world()?, Vec::new());
+    let (device, mut kernels) = (session.device().to_string(), Vec::new());
+    let world = session.world()?;
     let mut described = world.query::<(&Name, &Op, &Rate, &Origin, &StreamId, &Tasks, &Resized)>();
     let mut segments: Vec<&Segment> = world.query::<&Segment>().iter(world).collect();
     segments.sort_by_key(|segment| segment.position());
@@ -121,6 +142,7 @@ fn kernels(session: &mut Session) -> Result<Vec<Kernel>> {
                     Rate::PerShape | Rate::ShapeOnly => "shape",
                 },
                 segment: number,
+                device: if segment.site() == Site::Device { device.clone() } else { HOST.into() },
                 launched: launches.next_if_eq(&kernel).is_some(),
                 nodes: origin.0.iter().map(|node| node.name.to_string()).collect(),
                 stream: stream.0,
@@ -179,6 +201,9 @@ pub(crate) fn inspect(arguments: &Arguments, out: &mut impl Write) -> Result {
     writeln!(out, "{:<20} {:>9} {:>9} {:>9}", "operator", "per shape", "per step", "launched")?;
     for (operator, [per_shape, per_step, launched]) in counts {
         writeln!(out, "{operator:<20} {per_shape:>9} {per_step:>9} {launched:>9}")?;
+    }
+    if session.device().to_string() != HOST {
+        list_split(&report.kernels, out)?;
     }
     if let Some(memory) = memory {
         writeln!(out, "\narena: {} bytes, for a peak of {} live", memory.arena, memory.peak_live)?;

@@ -6,16 +6,15 @@ mod band;
 mod few;
 
 use stepwell_components::kernel::{KernelMod, Resize};
-use stepwell_components::{Dims, Layout, Result, dense_strides, elements};
+use stepwell_components::{Layout, Result, elements};
 use stepwell_graph::KernelRequest;
+use stepwell_graph::kernels::Heads;
 use stepwell_graph::ops::Attention;
-use stepwell_graph::ops::rules::broadcast_strides;
 
 use super::matmul::with_contiguous_rows;
 use crate::InstructionSet;
 use crate::head::require_f32;
 use crate::matrix::{Matrix, share};
-use crate::nest::{Nest, in_order};
 use crate::simd::MAX_LANES;
 
 pub(super) fn kernel(
@@ -25,47 +24,6 @@ pub(super) fn kernel(
 ) -> Result<KernelMod> {
     require_f32(request)?;
     Ok(KernelMod::from_fn(move |resize| plan(isa, resize, op)))
-}
-
-/// One operand as a matrix for each head.
-struct Heads {
-    /// From the number of a head of the result to that of the operand's own matrix.
-    numbers: Nest,
-    /// From that number to the matrix's first element.
-    offsets: Nest,
-    /// The distance between two rows and between two columns. It is 0 where there is only one.
-    strides: [usize; 2],
-}
-
-impl Heads {
-    /// `data` has these strides, and is read as `seen`, which has the same matrices.
-    fn new(batch: &[usize], seen: &[usize], data: &[usize], strides: &[usize]) -> Self {
-        let (own, outer) = (&seen[..seen.len().saturating_sub(2)], data.len().saturating_sub(2));
-        let numbers = broadcast_strides(own, &dense_strides(own), batch.len());
-        let matrix = broadcast_strides(&data[outer..], &strides[outer..], 2);
-        Self {
-            numbers: Nest::new(batch, &in_order(batch.len()), &[numbers]),
-            offsets: Nest::new(data, &in_order(outer), &[Dims::from_slice(strides)]),
-            strides: [matrix[0], matrix[1]],
-        }
-    }
-
-    /// Input `index`, read as if it had the shape of the input after it.
-    fn regrouped(resize: &mut Resize<'_>, batch: &[usize], index: usize) -> Self {
-        let (data, seen) = (resize.input(index), resize.input(index + 1).shape);
-        if data.shape.ends_with(&seen[seen.len() - 2..]) {
-            return Self::new(batch, seen, data.shape, &resize.accept(index).strides());
-        }
-        Self::new(batch, seen, seen, &dense_strides(seen))
-    }
-
-    fn matrix<'a>(&self, data: &'a [f32], head: usize) -> &'a [f32] {
-        if data.is_empty() {
-            data
-        } else {
-            &data[self.offsets.offset(0, self.numbers.offset(0, head))..]
-        }
-    }
 }
 
 /// The sizes of one head, and its strides: from one query or key to the next, and then along it.

@@ -3,12 +3,13 @@
 use stepwell_components::kernel::Resize;
 use stepwell_components::op::TensorInfo;
 use stepwell_components::{DType, Dims, Layout, Result, byte_size, dense_strides, elements};
+use stepwell_graph::kernels::Side;
 use stepwell_graph::ops::rules::broadcast_strides;
 use stepwell_graph::ops::{Conv, IntegerProduct};
 
 use super::packing::{Packing, QUAD};
 use crate::InstructionSet;
-use crate::copy::{BoxCopy, Side};
+use crate::copy::BoxCopy;
 use crate::nest::{Nest, channels_last, in_order};
 
 /// The packing of one matrix of a dense right operand, and the number of them.

@@ -6,11 +6,15 @@
 //! Invariant: the window of a writable slot overlaps no other slot's window.
 #![expect(unsafe_code, reason = "slots hold raw windows, so that tasks can borrow several at once")]
 
+mod mirrors;
+
 use std::fmt;
 use std::sync::Arc;
 
 use bevy_ecs::component::Component;
 
+use self::mirrors::Mirrors;
+pub use self::mirrors::SlotUse;
 use crate::device::DeviceRuntime;
 use crate::{Buffer, Result, Tensor, ensure, error};
 
@@ -121,6 +125,7 @@ pub struct Memory {
     windows: Vec<Window>,
     backings: Vec<Backing>,
     loans: Vec<Slot>,
+    mirrors: Option<Box<Mirrors>>,
     /// The host's, then the device's if there is one.
     runtimes: Vec<Arc<dyn DeviceRuntime>>,
     limit: usize,
@@ -139,8 +144,17 @@ impl Memory {
     pub fn new(slots: usize) -> Self {
         let mut backings: Vec<Backing> = (0..slots).map(|_| Backing::default()).collect();
         let windows = backings.iter_mut().map(Backing::window).collect();
-        let (loans, runtimes) = (Vec::new(), Vec::new());
-        Self { windows, backings, loans, runtimes, limit: usize::MAX, allocated: 0, moved: 0 }
+        let (loans, mirrors, runtimes) = (Vec::new(), None, Vec::new());
+        Self {
+            windows,
+            backings,
+            loans,
+            mirrors,
+            runtimes,
+            limit: usize::MAX,
+            allocated: 0,
+            moved: 0,
+        }
     }
 
     /// A table of empty slots that allocates at most `limit` bytes. They come from the first of
@@ -178,7 +192,7 @@ impl Memory {
     fn begin_loan(&mut self, slot: Slot, window: Window) {
         self.loans.push(slot);
         self.backings[slot.index()].lent = true;
-        self.windows[slot.index()] = window;
+        self.show(slot, window);
     }
 
     /// Makes every lent slot show its own buffer again.
@@ -199,7 +213,16 @@ impl Memory {
     fn refresh(&mut self, slot: Slot) {
         let backing = &mut self.backings[slot.index()];
         backing.lent = false;
-        self.windows[slot.index()] = backing.window();
+        let window = backing.window();
+        self.show(slot, window);
+    }
+
+    #[inline]
+    fn show(&mut self, slot: Slot, window: Window) {
+        self.windows[slot.index()] = window;
+        if let Some(mirrors) = &mut self.mirrors {
+            mirrors.forget(slot, false);
+        }
     }
 
     /// The bytes that `slot` shows.
@@ -230,6 +253,7 @@ impl Memory {
             // Freeing first keeps the peak at the larger of the two sizes.
             self.replace(slot, Buffer::default());
         }
+        self.bring_home(slot)?;
         let runtime =
             if slot == Slot::DEVICE_ARENA { self.runtimes.last() } else { self.runtimes.first() };
         let mut buffer = match runtime {
@@ -252,12 +276,16 @@ impl Memory {
         self.limit.saturating_sub(self.allocated - self.backings[slot.index()].owned.len())
     }
 
-    /// Puts `buffer` in `slot`, and returns the one that it owned.
+    /// Puts `buffer` in `slot`, and returns the one that it owned, without what only an accelerator
+    /// had: see [`bring_home`](Self::bring_home).
     pub fn replace(&mut self, slot: Slot, buffer: Buffer) -> Buffer {
         self.allocated += buffer.len();
         let old = std::mem::replace(&mut self.backings[slot.index()].owned, buffer);
         self.allocated -= old.len();
         self.refresh(slot);
+        if let Some(mirrors) = &mut self.mirrors {
+            mirrors.forget(slot, true);
+        }
         old
     }
 
@@ -267,19 +295,26 @@ impl Memory {
         assert!(!self.is_lent(a) && !self.is_lent(b), "a caller's memory cannot change slots");
         self.backings.swap(a.index(), b.index());
         self.windows.swap(a.index(), b.index());
+        if let Some(mirrors) = &mut self.mirrors {
+            mirrors.swap(a, b);
+        }
     }
 
-    /// The bytes at `address`.
+    /// The bytes at `address`. If only an accelerator has them, this waits for a copy.
     #[inline]
     pub fn read(&self, address: Address) -> Result<&[u8]> {
         let bytes = self.readable(&address).ok_or_else(|| outside(address))?;
         // SAFETY: the range is inside a live window, and writes need `&mut self`.
-        Ok(unsafe { &*bytes })
+        let window = unsafe { &*bytes };
+        self.mirrors.as_ref().map_or(Ok(window), |mirrors| mirrors.read(address, window))
     }
 
     /// The writable bytes at `address`.
     #[inline]
     pub fn write(&mut self, address: Address) -> Result<&mut [u8]> {
+        if self.mirrors.is_some() {
+            self.claim(address.slot, address)?;
+        }
         let bytes = self.writable(&address).ok_or_else(|| outside(address))?;
         // SAFETY: the range is inside a live, writable window, and `self` is borrowed exclusively.
         Ok(unsafe { &mut *bytes })
@@ -288,6 +323,9 @@ impl Memory {
     /// The bytes at `from` and the writable bytes at `to`, which must not overlap.
     #[inline]
     pub fn read_and_write(&mut self, from: Address, to: Address) -> Result<(&[u8], &mut [u8])> {
+        if self.mirrors.is_some() {
+            self.claim(from.slot, to)?;
+        }
         let source = self.readable(&from).ok_or_else(|| outside(from))?;
         let target =
             self.writable(&to).filter(|_| !from.overlaps(&to)).ok_or_else(|| outside(to))?;

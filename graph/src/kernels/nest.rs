@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use stepwell_components::Dims;
+use stepwell_components::op::TensorInfo;
+use stepwell_components::{Dims, elements};
 
 /// Where the elements of a rectangle are.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub struct Grid {
+    /// The offset of the first.
     pub first: usize,
     /// The distance between two rows.
     pub down: usize,
@@ -17,18 +19,21 @@ pub(crate) struct Grid {
 
 impl Grid {
     /// Rows of `columns` elements that follow each other.
-    pub(crate) fn dense(columns: usize) -> Self {
+    #[inline]
+    pub fn dense(columns: usize) -> Self {
         Self { first: 0, down: columns, across: 1 }
     }
 
     /// The same grid from this row and column on.
     #[inline(always)]
-    pub(crate) fn at(self, row: usize, column: usize) -> Self {
+    pub fn at(self, row: usize, column: usize) -> Self {
         let offset = row.wrapping_mul(self.down).wrapping_add(column.wrapping_mul(self.across));
         Self { first: self.first.wrapping_add(offset), ..self }
     }
 
-    pub(crate) fn transposed(self) -> Self {
+    /// The same elements, with rows and columns swapped.
+    #[inline]
+    pub fn transposed(self) -> Self {
         Self { down: self.across, across: self.down, ..self }
     }
 }
@@ -37,7 +42,7 @@ impl Grid {
 ///
 /// Strides are in elements. Arithmetic on them wraps, so a negative one is its two's complement.
 #[derive(Clone, Debug)]
-pub(crate) struct Nest {
+pub struct Nest {
     /// Outermost first. There are at least two.
     sizes: Dims,
     strides: SmallVec<[Dims; 3]>,
@@ -45,7 +50,8 @@ pub(crate) struct Nest {
 
 impl Nest {
     /// Walks the axes of `shape` that `order` lists, outermost first.
-    pub(crate) fn new(shape: &[usize], order: &[usize], operands: &[Dims]) -> Self {
+    #[inline]
+    pub fn new(shape: &[usize], order: &[usize], operands: &[Dims]) -> Self {
         let mut nest =
             Self { sizes: Dims::new(), strides: operands.iter().map(|_| Dims::new()).collect() };
         for &axis in order.iter().filter(|&&axis| shape[axis] != 1) {
@@ -69,38 +75,44 @@ impl Nest {
     }
 
     /// The size of each merged axis and its stride in `operand`, outermost first.
-    pub(crate) fn axes(&self, operand: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+    #[inline]
+    pub fn axes(&self, operand: usize) -> impl DoubleEndedIterator<Item = (usize, usize)> {
         self.sizes.iter().copied().zip(self.strides[operand].iter().copied())
     }
 
     /// The length of a row.
-    pub(crate) fn columns(&self) -> usize {
+    #[inline]
+    pub fn columns(&self) -> usize {
         self.sizes[self.sizes.len() - 1]
     }
 
     /// The rows of all planes together.
-    pub(crate) fn rows(&self) -> usize {
+    #[inline]
+    pub fn rows(&self) -> usize {
         self.sizes[..self.sizes.len() - 1].iter().product()
     }
 
     /// The distance between two elements of a row of `operand`.
-    pub(crate) fn column_stride(&self, operand: usize) -> usize {
+    #[inline]
+    pub fn column_stride(&self, operand: usize) -> usize {
         self.strides[operand][self.sizes.len() - 1]
     }
 
     /// The distance between two rows of a plane of `operand`.
-    pub(crate) fn row_stride(&self, operand: usize) -> usize {
+    #[inline]
+    pub fn row_stride(&self, operand: usize) -> usize {
         self.strides[operand][self.sizes.len() - 2]
     }
 
     /// The stride of `operand`, if the whole walk is one row.
-    pub(crate) fn as_line(&self, operand: usize) -> Option<usize> {
+    #[inline]
+    pub fn as_line(&self, operand: usize) -> Option<usize> {
         (self.rows() == 1).then(|| self.column_stride(operand))
     }
 
     /// Where row number `row` of `operand` starts.
     #[inline]
-    pub(crate) fn row_offset(&self, operand: usize, mut row: usize) -> usize {
+    pub fn row_offset(&self, operand: usize, mut row: usize) -> usize {
         let (sizes, strides) = (&self.sizes[..self.sizes.len() - 1], &self.strides[operand]);
         let mut offset = 0usize;
         for axis in (1..sizes.len()).rev() {
@@ -111,14 +123,15 @@ impl Nest {
     }
 
     /// Where element number `index` of `operand` is.
-    pub(crate) fn offset(&self, operand: usize, index: usize) -> usize {
+    #[inline]
+    pub fn offset(&self, operand: usize, index: usize) -> usize {
         let (row, column) = (index / self.columns(), index % self.columns());
         self.row_offset(operand, row).wrapping_add(column.wrapping_mul(self.column_stride(operand)))
     }
 
     /// The plane of `operand`, from element number `index` on.
     #[inline]
-    pub(crate) fn grid(&self, operand: usize, index: usize) -> Grid {
+    pub fn grid(&self, operand: usize, index: usize) -> Grid {
         Grid {
             first: self.offset(operand, index),
             down: self.row_stride(operand),
@@ -129,7 +142,7 @@ impl Nest {
     /// Calls `visit(grids, rows, columns)` for each plane of the first two operands, which start
     /// at `firsts`. Unlike [`for_each_patch`](Self::for_each_patch), it never divides.
     #[inline]
-    pub(crate) fn for_each_plane(
+    pub fn for_each_plane(
         &self,
         mut firsts: [usize; 2],
         mut visit: impl FnMut([Grid; 2], usize, usize),
@@ -162,7 +175,7 @@ impl Nest {
     /// Cuts a range of elements into rectangles, and calls `visit(first, rows, columns)` for
     /// each. One has whole rows of one plane, or part of one row.
     #[inline]
-    pub(crate) fn for_each_patch(
+    pub fn for_each_patch(
         &self,
         elements: Range<usize>,
         mut visit: impl FnMut(usize, usize, usize),
@@ -185,7 +198,7 @@ impl Nest {
 /// Cuts `rows` by `columns` into tiles of at most `size` elements, each whole rows or part of one.
 /// Gives the top, left, height and width of each.
 #[inline]
-pub(crate) fn tiles(rows: usize, columns: usize, size: usize) -> impl Iterator<Item = [usize; 4]> {
+pub fn tiles(rows: usize, columns: usize, size: usize) -> impl Iterator<Item = [usize; 4]> {
     let (width, height) = (columns.min(size), (size / columns).max(1));
     (0..rows).step_by(height).flat_map(move |top| {
         let tile = move |left| [top, left, height.min(rows - top), width.min(columns - left)];
@@ -194,13 +207,25 @@ pub(crate) fn tiles(rows: usize, columns: usize, size: usize) -> impl Iterator<I
 }
 
 /// The axes of a rank, in row-major order.
-pub(crate) fn in_order(rank: usize) -> Dims {
+pub fn in_order(rank: usize) -> Dims {
     (0..rank).collect()
 }
 
 /// The axes of an image with the channels innermost.
-pub(crate) fn channels_last(rank: usize) -> Dims {
+pub fn channels_last(rank: usize) -> Dims {
     [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+/// The order in which to lay out a result of `shape`: that of its first full-size input, so that
+/// a channels-last tensor stays so and can be overwritten in place.
+pub fn result_order(shape: &[usize], inputs: &[TensorInfo<'_>]) -> Dims {
+    let is_full = |input: &&TensorInfo<'_>| {
+        input.shape == shape && input.layout.extent(shape) >= elements(shape)
+    };
+    inputs
+        .iter()
+        .find(is_full)
+        .map_or_else(|| in_order(shape.len()), |input| input.layout.order(shape))
 }
 
 #[cfg(test)]
