@@ -25,10 +25,18 @@ WIDTH = 384
 Call = Callable[[], object]
 
 
-def make_bert() -> Any:
-    torch.manual_seed(0)
-    sizes = {"num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 4 * WIDTH}
-    return BertModel(BertConfig(hidden_size=WIDTH, return_dict=False, **sizes), add_pooling_layer=False).eval()
+class Bert(torch.nn.Module):  # type: ignore[misc]
+    """The encoder of `transformers`, with the plain signature that the exporter needs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = {"num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 4 * WIDTH}
+        self.encoder = BertModel(BertConfig(hidden_size=WIDTH, **sizes), add_pooling_layer=False)
+        for weights in self.parameters():
+            weights.add_(torch.randn_like(weights) / 50)  # Biases start as zeros, and scales as ones.
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.encoder(**dict(zip(INPUTS, inputs, strict=True)))[OUTPUT]
 
 
 def make_inputs(batch: int, length: int, device: str) -> dict[str, Any]:
@@ -42,12 +50,13 @@ def export(bert: Any, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     axes = {name: {0: "batch", 1: "length"} for name in [*INPUTS, OUTPUT]}
     names = {"input_names": INPUTS, "output_names": [OUTPUT], "dynamic_axes": axes}
-    torch.onnx.export(bert, (), folder / "model.onnx", kwargs=make_inputs(2, 9, "cpu"), dynamo=False, **names)
+    example = tuple(make_inputs(2, 9, "cpu").values())
+    torch.onnx.export(bert, example, folder / "model.onnx", dynamo=False, **names)
     (folder / "data.json").write_text(json.dumps({"rtol": 1e-4, "atol": 1e-4}))
     for number, shape in enumerate([(1, 32), (3, 70), (1, 32)]):
         inputs, case = make_inputs(*shape, "cpu"), folder / f"test_data_set_{number}"
         case.mkdir(exist_ok=True)
-        for kind, values in (("input", inputs), ("output", {OUTPUT: bert(**inputs)[0]})):
+        for kind, values in (("input", inputs), ("output", {OUTPUT: bert(*inputs.values())})):
             for index, (name, value) in enumerate(values.items()):
                 tensor = onnx.numpy_helper.from_array(value.numpy(), name)
                 onnx.save_tensor(tensor, case / f"{kind}_{index}.pb")
@@ -75,14 +84,14 @@ def time_shape(bert: Any, model: stepwell.Model, shape: tuple[int, int], compile
     calls: dict[str, Call] = {
         "Stepwell": lambda: session.run_on_device(inputs, {OUTPUT: output}),
         "from and to the host": lambda: session.run(on_host),
-        "eager": lambda: bert(**inputs),
-        "captured": captured(lambda: bert(**inputs)),
+        "eager": lambda: bert(*inputs.values()),
+        "captured": captured(lambda: bert(*inputs.values())),
     }
     if compiles:
         compiled = torch.compile(bert, mode="reduce-overhead")
-        calls["compiled"] = lambda: compiled(**inputs)
+        calls["compiled"] = lambda: compiled(*inputs.values())
     calls["Stepwell"]()
-    torch.testing.assert_close(output, bert(**inputs)[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(output, bert(*inputs.values()), rtol=1e-4, atol=1e-4)
     timers = {name: python_timer(waited(call), [{}], has_workers=False) for name, call in calls.items()}
     return interleave(timers, rounds=3, seconds=0.1)
 
@@ -94,7 +103,8 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    bert, folder = make_bert(), arguments.models / "bert"
+    torch.manual_seed(0)
+    bert, folder = Bert().eval(), arguments.models / "bert"
     if not folder.exists():
         export(bert, folder)
     if arguments.only_export:

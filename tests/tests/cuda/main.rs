@@ -1,4 +1,5 @@
-//! The CUDA device. These need a GPU or its emulator, so they run only with `--ignored`.
+//! The CUDA device. These need a GPU or its emulator, so they run only with `--ignored`. One
+//! fills the device's memory, so they also need `--test-threads=1`.
 
 mod kernels;
 mod memory;

@@ -94,7 +94,6 @@ fn a_session_survives_running_out_of_memory() {
     });
     let (mut session, x) = (session(graph), Tensor::scalar(-2f32));
     let other = CudaRuntime::new(0).unwrap().accelerator(None).unwrap().unwrap();
-    // Other tests run meanwhile, so one of these is given back.
     let mut taken: Vec<_> = std::iter::from_fn(|| other.allocate(256 << 20).ok()).collect();
     taken.truncate(taken.len().saturating_sub(2));
     other.recover();
