@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Times a BERT of MiniLM's size on a GPU, in Stepwell and in PyTorch, all at full `f32`.
+"""Times a BERT of MiniLM's size and ResNet-50 on a GPU, in Stepwell and in PyTorch, without TF32.
 
-It needs the `stepwell` package installed. The model has seeded weights, and is first written to
-MODELS/bert with PyTorch's results. Each call has its tensors on the GPU, and is waited for.
+It needs the `stepwell` package installed. The models have seeded weights, and are first written to
+the folder that is given, with PyTorch's results. Each timed call has its tensors on the GPU, and is
+waited for.
 """
 
 import argparse
@@ -14,59 +15,85 @@ from typing import Any
 import onnx
 import stepwell
 import torch
+import torchvision
 from timing import Feed, interleave, python_timer
 from transformers import BertConfig, BertModel
 
-INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-OUTPUT = "last_hidden_state"
-SHAPES = [(1, 32), (1, 128), (8, 128), (64, 128)]
-WIDTH = 384
-
 Call = Callable[[], object]
+Shape = tuple[int, int]
 
 
 class Bert(torch.nn.Module):  # type: ignore[misc]
-    """The encoder of `transformers`, with the plain signature that the exporter needs."""
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    shapes = ((1, 32), (1, 128), (8, 128), (64, 128))
 
     def __init__(self) -> None:
         super().__init__()
-        sizes = {"num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 4 * WIDTH}
-        self.encoder = BertModel(BertConfig(hidden_size=WIDTH, **sizes), add_pooling_layer=False)
+        sizes = {"num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+        self.encoder = BertModel(BertConfig(hidden_size=384, **sizes), add_pooling_layer=False)
         for weights in self.parameters():
-            weights.add_(torch.randn_like(weights) / 50)  # Biases start as zeros, and scales as ones.
+            weights.add_(torch.randn_like(weights) / 50)  # Biases start as zeros.
 
     def forward(self, *inputs: Any) -> Any:
-        return self.encoder(**dict(zip(INPUTS, inputs, strict=True)))[OUTPUT]
+        return self.encoder(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
+
+    def make_inputs(self, batch: int, length: int) -> list[Any]:
+        """The last token of each row is padding."""
+        tokens = torch.randint(30_000, (batch, length), device="cuda")
+        mask = (torch.arange(length, device="cuda") < length - 1).long().repeat(batch, 1)
+        return [tokens, mask, tokens % 2]
 
 
-def make_inputs(batch: int, length: int, device: str) -> dict[str, Any]:
-    """The last token of each row is padding."""
-    tokens = torch.randint(30_000, (batch, length))
-    mask = (torch.arange(length) < length - 1).long().repeat(batch, 1)
-    return {name: value.to(device) for name, value in zip(INPUTS, (tokens, mask, tokens % 2), strict=True)}
+class ResNet(torch.nn.Module):  # type: ignore[misc]
+    names = ("images",)
+    shapes = ((1, 224), (32, 224))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = torchvision.models.resnet50()
+
+    def forward(self, images: Any) -> Any:
+        return self.network(images)
+
+    def make_inputs(self, batch: int, size: int) -> list[Any]:
+        return [torch.randn(batch, 3, size, size).to(self.network.fc.weight)]
 
 
-def export(bert: Any, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    axes = {name: {0: "batch", 1: "length"} for name in [*INPUTS, OUTPUT]}
-    names = {"input_names": INPUTS, "output_names": [OUTPUT], "dynamic_axes": axes}
-    example = tuple(make_inputs(2, 9, "cpu").values())
-    torch.onnx.export(bert, example, folder / "model.onnx", dynamo=False, **names)
-    (folder / "data.json").write_text(json.dumps({"rtol": 1e-4, "atol": 1e-4}))
-    for number, shape in enumerate([(1, 32), (3, 70), (1, 32)]):
-        inputs, case = make_inputs(*shape, "cpu"), folder / f"test_data_set_{number}"
-        case.mkdir(exist_ok=True)
-        for kind, values in (("input", inputs), ("output", {OUTPUT: bert(*inputs.values())})):
-            for index, (name, value) in enumerate(values.items()):
-                tensor = onnx.numpy_helper.from_array(value.numpy(), name)
-                onnx.save_tensor(tensor, case / f"{kind}_{index}.pb")
+MODELS = {
+    "bert": (Bert, torch.float32),
+    "bert_f16": (Bert, torch.float16),
+    "resnet": (ResNet, torch.float32),
+    "resnet_f16": (ResNet, torch.float16),
+}
+
+
+def tolerance(expected: Any) -> float:
+    return float(expected.abs().max()) * (1e-2 if expected.dtype == torch.float16 else 2e-5)
+
+
+def export(module: Any, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    axes = {
+        name: {0: "batch"} | ({1: "length"} if isinstance(module, Bert) else {})
+        for name in module.names
+    }
+    names = {"input_names": module.names, "output_names": ["output"], "dynamic_axes": axes}
+    example = tuple(module.make_inputs(2, module.shapes[0][1]))
+    torch.onnx.export(module, example, folder / "model.onnx", dynamo=False, **names)
+    for number, shape in enumerate([*module.shapes[:2], module.shapes[0]]):
+        inputs, case = module.make_inputs(*shape), folder / f"test_data_set_{number}"
+        output = module(*inputs)
+        case.mkdir()
+        for kind, values in (("input", inputs), ("output", [output])):
+            for index, value in enumerate(values):
+                onnx.save_tensor(
+                    onnx.numpy_helper.from_array(value.cpu().numpy()), case / f"{kind}_{index}.pb"
+                )
+    (folder / "data.json").write_text(json.dumps({"rtol": 0, "atol": tolerance(output)}))
 
 
 def captured(call: Call) -> Call:
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(side):
-        call()
-    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
     replay: Call = graph.replay
@@ -77,47 +104,52 @@ def waited(call: Call) -> Callable[[Feed], object]:
     return lambda _: (call(), torch.cuda.synchronize())
 
 
-def time_shape(bert: Any, model: stepwell.Model, shape: tuple[int, int], compiles: bool) -> dict[str, float]:
-    inputs, output = make_inputs(*shape, "cuda"), torch.empty(*shape, WIDTH, device="cuda")
+def time_shape(module: Any, model: stepwell.Model, shape: Shape, compiles: bool) -> list[float]:
+    inputs = module.make_inputs(*shape)
+    expected, feed = module(*inputs), dict(zip(module.names, inputs, strict=True))
+    output = torch.empty_like(expected)
     session = model.session(device="cuda", stream=torch.cuda.current_stream().cuda_stream)
-    on_host = {name: value.cpu().numpy() for name, value in inputs.items()}
     calls: dict[str, Call] = {
-        "Stepwell": lambda: session.run_on_device(inputs, {OUTPUT: output}),
-        "from and to the host": lambda: session.run(on_host),
-        "eager": lambda: bert(*inputs.values()),
-        "captured": captured(lambda: bert(*inputs.values())),
+        "Stepwell": lambda: session.run_on_device(feed, {"output": output}),
+        "eager": lambda: module(*inputs),
+        "captured": captured(lambda: module(*inputs)),
     }
     if compiles:
-        compiled = torch.compile(bert, mode="reduce-overhead")
-        calls["compiled"] = lambda: compiled(*inputs.values())
-    calls["Stepwell"]()
-    torch.testing.assert_close(output, bert(*inputs.values()), rtol=1e-4, atol=1e-4)
-    timers = {name: python_timer(waited(call), [{}], has_workers=False) for name, call in calls.items()}
-    return interleave(timers, rounds=3, seconds=0.1)
+        compiled = torch.compile(module, mode="reduce-overhead")
+        calls["compiled"] = lambda: compiled(*inputs)
+    timers = {
+        name: python_timer(waited(call), [{}], has_workers=False) for name, call in calls.items()
+    }
+    times = interleave(timers, rounds=3, seconds=0.1)
+    torch.testing.assert_close(output, expected, rtol=0, atol=tolerance(expected))
+    return [nanoseconds / 1000 for nanoseconds in times.values()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path)
-    parser.add_argument("--only-export", action="store_true", help="this needs no GPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(MODELS), help=f"default: {list(MODELS)}")
+    parser.add_argument(
+        "--compile", action="store_true", help="time torch.compile on the first case"
+    )
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-    bert, folder = Bert().eval(), arguments.models / "bert"
-    if not folder.exists():
-        export(bert, folder)
-    if arguments.only_export:
-        return
-    model = stepwell.load(folder / "model.onnx")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; µs, and ratio to Stepwell\n")
-    print("| Batch, tokens | Stepwell | From and to the host | Eager | Captured | Compiled |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for shape in SHAPES:
-        times = time_shape(bert.cuda(), model, shape, shape == SHAPES[0] and not arguments.no_compile)
-        ours, from_host, *peers = (nanoseconds / 1000 for nanoseconds in times.values())
-        cells = [f"{ours:.0f}", f"{from_host:.0f}", *(f"{peer:.0f} ({peer / ours:.2f})" for peer in peers), ""]
-        print(f"| {shape[0]}, {shape[1]} | {' | '.join(cells[:5])} |", flush=True)
+    torch.backends.cudnn.allow_tf32 = False
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    print("| Model, batch, size; µs (ratio) | Stepwell | Eager | Captured | Compiled |")
+    print("|---|--:|--:|--:|--:|")
+    for name in arguments.names:
+        torch.manual_seed(0)
+        (make, dtype), folder = MODELS[name], arguments.folder / name
+        module = make().eval().to("cuda", dtype)
+        if not folder.exists():
+            export(module, folder)
+        model = stepwell.load(folder / "model.onnx")
+        for shape in module.shapes:
+            compiles = arguments.compile and (name, shape) == (arguments.names[0], module.shapes[0])
+            ours, *peers = time_shape(module, model, shape, compiles)
+            cells = [f"{ours:.0f}", *(f"{peer:.0f} ({peer / ours:.2f})" for peer in peers), ""]
+            print(f"| {name}, {shape[0]}, {shape[1]} | {' | '.join(cells[:4])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -96,12 +96,20 @@ impl Walk {
         let start = words.len();
         words.push(self.axes.len() as u64);
         for (size, strides) in &self.axes {
-            words.extend([size].into_iter().chain(strides).map(|&number| number as u64));
+            words.extend(
+                divisor(*size).into_iter().chain(strides.iter().map(|&stride| stride as u64)),
+            );
         }
-        words.resize(start + 1 + rank * (1 + self.operands), 0);
+        words.resize(start + 1 + rank * (2 + self.operands), 0);
     }
 }
 
+/// The words of a `Divisor`. Those for a size under 2 must not be used to divide.
+fn divisor(size: usize) -> [u64; 2] {
+    [size as u64, u64::MAX / size.max(2) as u64 + 1]
+}
+
+#[derive(Clone)]
 enum Argument {
     Word(u64),
     Pointer(Place, usize),
@@ -110,13 +118,17 @@ enum Argument {
 }
 
 /// The fields of a kernel's `Args`, in order. Each has eight bytes, or is made of such.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Args(Vec<Argument>);
 
 impl Args {
     pub(crate) fn numbers(mut self, numbers: impl IntoIterator<Item = usize>) -> Self {
         self.0.extend(numbers.into_iter().map(|number| Argument::Word(number as u64)));
         self
+    }
+
+    pub(crate) fn divisor(self, size: usize) -> Self {
+        divisor(size).into_iter().fold(self, Self::bits)
     }
 
     /// A `double`.

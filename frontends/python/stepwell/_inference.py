@@ -32,7 +32,9 @@ def _describe(port: Port) -> NodeArg:
 def _choose_device(providers: Providers | None, options: Sequence[Mapping[str, Any]] | None) -> str:
     """The device of the first provider that has one. Like ONNX Runtime, warns of the others."""
     devices = []
-    for index, provider in enumerate([providers] if isinstance(providers, str) else providers or ()):
+    for index, provider in enumerate(
+        [providers] if isinstance(providers, str) else providers or ()
+    ):
         name, own = (provider, {}) if isinstance(provider, str) else provider
         own = own or (options[index] if options and index < len(options) else {})
         if name == CPU:

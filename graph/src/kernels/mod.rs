@@ -4,12 +4,14 @@
 mod boxes;
 mod heads;
 pub mod nest;
+mod taps;
 mod views;
 
 pub use boxes::padding;
 pub use heads::Heads;
 use stepwell_components::kernel::Resize;
 use stepwell_components::{Dims, Layout, Result, elements};
+pub use taps::Taps;
 pub use views::{show, show_position};
 
 use crate::Backend;

@@ -21,6 +21,7 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int lanes) {
   return x;
 }
 
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 inline unsigned short to_bf16(float x) {

@@ -145,6 +145,7 @@ fn attention_takes_any_number_of_tiles() {
         (DType::F32, [1, 100, 64, 64]),
         (DType::F32, [37, 70, 150, 140]),
         (DType::F32, [5, 0, 8, 8]),
+        (DType::F32, [700, 130, 8, 8]),
         (DType::F16, [20, 40, 80, 80]),
     ] {
         let shapes: [&[usize]; 4] =

@@ -1,121 +1,176 @@
 // Attention on `T`, whose scores never reach memory.
 //
-// A block takes some queries of one head, and each of its warps a few of those. Keys and values pass
-// through shared memory a tile at a time. A lane scores one key of the tile, and then sums some
-// columns of the values, with weights that are rescaled whenever a larger score turns up.
+// A block takes some queries of one head. Keys and values pass through shared memory a tile at a
+// time. Each sixteen lanes have four queries: a lane scores four keys of the tile for them, and then
+// sums some columns of the values, with weights that are rescaled whenever a larger score turns up.
+//
+// If the keys are shared out between blocks, each leaves its sums, and a second launch merges those.
 
-constexpr int WARPS = 4, EACH = QUERIES / WARPS, KEYS = WARP, DEPTH = 64, SPREAD = WIDTH / WARP;
+constexpr int LANES = KEYS / QUAD, COLUMNS = BREADTH / LANES;
+static_assert(THREADS == QUERIES / QUAD * LANES, "each thread has four queries");
 
 struct Heads {
   const T* data;
   i64 down, across;
   Walk<1> numbers, offsets;
 
-  INLINE const T* matrix(u64 head) const { return data + offsets.offset(numbers.offset(head)); }
+  __device__ __noinline__ const T* matrix(u64 head) const { return data + offsets.offset(numbers.offset(head)); }
 };
 
 struct Args {
-  i64 queries, keys, depth, width, has_mask, zero_nan;
+  i64 queries, keys, depth, width, has_mask, zero_nan, parts, keys_a_part;
   f64 scale;
+  // For each query and part: the peak, the total of the weights, and the sums.
+  f32* partial;
   // The rows of the key and of the value are keys, and those of the other two are queries.
   Heads query, key, value, mask;
   T* output;
   i64 output_down;
   Walk<1> outputs;
+  i64 merges;
 };
 
-struct alignas(4 * EACH) PerQuery { f32 of[EACH]; };
+// What a thread has summed for one query.
+struct Sums {
+  // A finite start keeps a tile that is all masked from making NaN.
+  f32 peak = -3.4028234663852886e38f, total = 0, columns[COLUMNS] = {};
 
-// Calls `keep(row, column, element)` for a tile of a matrix. What lies outside `rows` by `columns` is 0.
-template <int HEIGHT, int BREADTH, class Keep>
-INLINE void fetch(const Heads& heads, const T* first, i64 rows, i64 columns, Keep keep) {
-  f32 elements[HEIGHT / WARPS][BREADTH / WARP];
-  auto for_each = [&](auto visit) {
-    UNROLL for (int down = 0; down < HEIGHT / WARPS; down++) {
-      UNROLL for (int across = 0; across < BREADTH / WARP; across++) {
-        visit(down * WARPS + threadIdx.x / WARP, across * WARP + threadIdx.x % WARP, elements[down][across]);
-      }
-    }
-  };
-  for_each([&](int row, int column, f32& element) {
-    element = row < rows && column < columns ? widen(first[row * heads.down + column * heads.across]) : 0;
-  });
-  for_each(keep);
+  INLINE void raise_peak(f32 score) {
+    f32 kept = exp(peak - fmax(peak, score));
+    peak = fmax(peak, score), total *= kept;
+    UNROLL for (int c = 0; c < COLUMNS; c++) columns[c] *= kept;
+  }
+};
+
+// Where a thread works.
+struct Place {
+  u64 head, part;
+  // The block's first query, the thread's among the block's, and the block's first column.
+  i64 top, own, left;
+  int lane;
+
+  INLINE i64 column(int c) const { return left + lane * COLUMNS + c; }
+};
+
+// Copies a tile of a matrix, of which `rows` by `columns` are there, with zeros for the rest.
+template <int HEIGHT, int PITCH>
+INLINE void fetch(f32 (*tile)[PITCH], const Heads& heads, const T* first, i64 rows, i64 columns) {
+  constexpr int STEP = THREADS / BREADTH;
+  int row = threadIdx.x / BREADTH, column = threadIdx.x % BREADTH;
+  int count = column < columns ? Min<i64>(rows, HEIGHT) - row : 0;
+  first += row * heads.down + column * heads.across;
+  f32 elements[HEIGHT / STEP];
+  UNROLL for (int at = 0; at < HEIGHT; at += STEP, first += STEP * heads.down) elements[at / STEP] = at < count ? widen(*first) : 0;
+  UNROLL for (int at = 0; at < HEIGHT; at += STEP) tile[row + at][column] = elements[at / STEP];
 }
 
-KERNEL(WARPS * WARP) {
-  __shared__ PerQuery queries[WARPS][DEPTH], weights[WARPS][KEYS];
-  __shared__ f32 keys[KEYS][DEPTH + 1], values[KEYS][WIDTH];
-  int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  u32 bands = (args.queries + QUERIES - 1) / QUERIES, head = blockIdx.x / bands;
-  i64 top = (i64)(blockIdx.x % bands) * QUERIES, left = (i64)blockIdx.y * WIDTH, own = top + warp * EACH;
-  const T* query = args.query.matrix(head) + top * args.query.down;
-  const T *key = args.key.matrix(head), *mask = args.mask.matrix(head);
-  const T* value = args.value.matrix(head) + left * args.value.across;
+INLINE Quad<f32> quad_at(const f32* first) { return *(const Quad<f32>*)first; }
 
-  // A finite start keeps a tile that is all masked from making NaN.
-  f32 peaks[EACH], totals[EACH] = {}, sums[EACH][SPREAD] = {}, unweighted[SPREAD] = {};
-  UNROLL for (int q = 0; q < EACH; q++) peaks[q] = -3.4028234663852886e38f;
+INLINE void attend(const Args& args, const Place& place, Sums (&sums)[QUAD]) {
+  __shared__ Quad<f32> storage[(QUERIES * BREADTH + KEYS * BREADTH + KEYS * (BREADTH + QUAD)) / QUAD];
+  auto queries = (f32(*)[BREADTH])storage, values = queries + QUERIES;
+  auto keys = (f32(*)[BREADTH + QUAD])(values + KEYS);
+  // They take the place of the keys.
+  auto weights = (f32(*)[KEYS])keys;
 
-  for (i64 first = 0; first < args.keys; first += KEYS) {
-    i64 count = args.keys - first;
-    f32 masks[EACH] = {}, scores[EACH] = {};
-    UNROLL for (int q = 0; q < EACH; q++) {
-      if (args.has_mask && own + q < args.queries && lane < count) {
-        masks[q] = widen(mask[(own + q) * args.mask.down + (first + lane) * args.mask.across]);
+  const T* query = args.query.matrix(place.head) + place.top * args.query.down;
+  const T* value = args.value.matrix(place.head) + place.left * args.value.across;
+  const T *key = args.key.matrix(place.head), *mask = args.mask.matrix(place.head);
+  i64 begin = place.part * args.keys_a_part, end = Min(begin + args.keys_a_part, args.keys);
+  bool is_idle = place.top + threadIdx.x / WARP * (WARP / LANES * QUAD) >= args.queries;
+
+  for (i64 first = begin; first < end; first += KEYS) {
+    f32 masks[QUAD][QUAD], scores[QUAD][QUAD] = {};
+    UNROLL for (int q = 0; q < QUAD; q++) {
+      const T* row = mask + Min(place.top + place.own + q, args.queries - 1) * args.mask.down;
+      UNROLL for (int k = 0; k < QUAD; k++) {
+        i64 at = first + k * LANES + place.lane;
+        masks[q][k] = at < end && args.has_mask ? widen(row[at * args.mask.across]) : 0;
       }
     }
-    for (i64 start = 0; start == 0 || start < args.depth; start += DEPTH) {
+    for (i64 start = 0; start == 0 || start < args.depth; start += BREADTH) {
       __syncthreads();
-      if (first == 0 || args.depth > DEPTH) {
-        fetch<QUERIES, DEPTH>(args.query, query + start * args.query.across, args.queries - top, args.depth - start,
-                              [&](int row, int column, f32 x) { queries[row / EACH][column].of[row % EACH] = x; });
+      if (first == begin || args.depth > BREADTH) {
+        fetch<QUERIES>(queries, args.query, query + start * args.query.across, args.queries - place.top, args.depth - start);
       }
-      fetch<KEYS, DEPTH>(args.key, key + first * args.key.down + start * args.key.across, count, args.depth - start,
-                         [&](int row, int column, f32 x) { keys[row][column] = x; });
-      if (start == 0) {
-        fetch<KEYS, WIDTH>(args.value, value + first * args.value.down, count, args.width - left,
-                           [&](int row, int column, f32 x) { values[row][column] = x; });
-      }
+      fetch<KEYS>(keys, args.key, key + first * args.key.down + start * args.key.across, end - first, args.depth - start);
+      if (start == 0) fetch<KEYS>(values, args.value, value + first * args.value.down, end - first, args.width - place.left);
       __syncthreads();
-      int depth = Min<i64>(args.depth - start, DEPTH);
-      _Pragma("unroll 8")
-      for (int at = 0; at < depth; at++) {
-        PerQuery factors = queries[warp][at];
-        UNROLL for (int q = 0; q < EACH; q++) scores[q] += factors.of[q] * keys[lane][at];
+      _Pragma("unroll 2")
+      for (int at = 0; at < BREADTH && !is_idle; at += QUAD) {
+        Quad<f32> a[QUAD], b[QUAD];
+        UNROLL for (int n = 0; n < QUAD; n++) a[n] = quad_at(&queries[place.own + n][at]), b[n] = quad_at(&keys[n * LANES + place.lane][at]);
+        UNROLL for (int n = 0; n < QUAD * QUAD * QUAD; n++) {
+          int term = n / QUAD / QUAD, q = n / QUAD % QUAD, k = n % QUAD;
+          scores[q][k] += a[q].of[term] * b[k].of[term];
+        }
       }
     }
+    __syncthreads();
+    if (is_idle) continue;
 
-    PerQuery shares;
-    UNROLL for (int q = 0; q < EACH; q++) {
-      f32 score = lane < count ? scores[q] * (f32)args.scale + masks[q] : lowest<f32>();
-      f32 peak = fmax(peaks[q], across_warp(score, Peak())), kept = exp(peaks[q] - peak);
-      shares.of[q] = exp(score - peak), peaks[q] = peak;
-      totals[q] = totals[q] * kept + shares.of[q];
-      UNROLL for (int c = 0; c < SPREAD; c++) sums[q][c] *= kept;
+    UNROLL for (int q = 0; q < QUAD; q++) {
+      f32 peak = lowest<f32>();
+      UNROLL for (int k = 0; k < QUAD; k++) {
+        scores[q][k] = first + k * LANES + place.lane < end ? scores[q][k] * (f32)args.scale + masks[q][k] : lowest<f32>();
+        peak = fmax(peak, scores[q][k]);
+      }
+      sums[q].raise_peak(across_warp<LANES>(peak, Peak()));
+      UNROLL for (int k = 0; k < QUAD; k++) sums[q].total += weights[place.own + q][k * LANES + place.lane] = exp(scores[q][k] - sums[q].peak);
     }
-    weights[warp][lane] = shares;
     __syncwarp();
-    UNROLL for (int c = 0; c < SPREAD; c++) {
-      if (left + c * WARP >= args.width) break;
-      _Pragma("unroll 8")
-      for (int at = 0; at < KEYS; at++) {
-        PerQuery factors = weights[warp][at];
-        f32 x = values[at][c * WARP + lane];
-        UNROLL for (int q = 0; q < EACH; q++) sums[q][c] += factors.of[q] * x;
-        unweighted[c] += 0.0f * x;
+    int count = Min<i64>(end - first, KEYS);
+    _Pragma("unroll 2")
+    for (int at = 0; at < count; at += QUAD) {
+      Quad<f32> shares[QUAD];
+      UNROLL for (int q = 0; q < QUAD; q++) shares[q] = quad_at(&weights[place.own + q][at]);
+      UNROLL for (int k = 0; k < QUAD; k++) {
+        struct alignas(4 * COLUMNS) Row { f32 of[COLUMNS]; } row = ((const Row*)values[at + k])[place.lane];
+        UNROLL for (int n = 0; n < QUAD * COLUMNS; n++) sums[n / COLUMNS].columns[n % COLUMNS] += shares[n / COLUMNS].of[k] * row.of[n % COLUMNS];
       }
     }
   }
+  UNROLL for (int q = 0; q < QUAD; q++) sums[q].total = across_warp<LANES>(sums[q].total, Sum());
+}
 
-  T* output = args.output + args.outputs.offset(head);
-  UNROLL for (int q = 0; q < EACH; q++) {
-    f32 total = across_warp(totals[q], Sum());
-    bool is_void = args.keys == 0 || (args.zero_nan && !(total > 0));
-    UNROLL for (int c = 0; c < SPREAD; c++) {
-      i64 column = left + c * WARP + lane;
-      if (own + q >= args.queries || column >= args.width) continue;
-      output[(own + q) * args.output_down + column] = narrow<T>(is_void ? unweighted[c] : sums[q][c] / total);
+// The sum of a column of the values with weights of 0, which is NaN if one of them is not finite.
+__device__ __noinline__ f32 unweighted(const Args& args, u64 head, i64 column) {
+  const T* value = args.value.matrix(head) + column * args.value.across;
+  f32 sum = 0;
+  for (i64 at = 0; at < args.keys; at++) sum += 0.0f * widen(value[at * args.value.down]);
+  return sum;
+}
+
+KERNEL(THREADS) {
+  u32 bands = (args.queries + QUERIES - 1) / QUERIES, stripes = (args.width + BREADTH - 1) / BREADTH;
+  Place place = {blockIdx.x / bands, blockIdx.y / stripes, (i64)(blockIdx.x % bands) * QUERIES, threadIdx.x / LANES * QUAD,
+                 (i64)(blockIdx.y % stripes) * BREADTH, (int)threadIdx.x % LANES};
+  Sums all[QUAD];
+  if (!args.merges) attend(args, place, all);
+
+  T* output = args.output + args.outputs.offset(place.head);
+  UNROLL for (int q = 0; q < QUAD; q++) {
+    i64 query = place.top + place.own + q;
+    if (query >= args.queries) break;
+    Sums& sums = all[q];
+    auto for_each_column = [&](auto visit) {
+      UNROLL for (int c = 0; c < COLUMNS; c++) if (place.column(c) < args.width) visit(place.column(c), sums.columns[c]);
+    };
+    f32* partial = args.partial + ((place.head * args.queries + query) * args.parts + place.part) * (args.width + 2);
+    if (args.parts > 1 && !args.merges) {
+      if (place.column(0) == 0) partial[0] = sums.peak, partial[1] = sums.total;
+      for_each_column([&](i64 column, f32 sum) { partial[2 + column] = sum; });
+      continue;
     }
+    for (i64 part = 0; args.merges && part < args.parts; part++, partial += args.width + 2) {
+      sums.raise_peak(partial[0]);
+      f32 weight = exp(partial[0] - sums.peak);
+      sums.total += weight * partial[1];
+      for_each_column([&](i64 column, f32& sum) { sum += weight * partial[2 + column]; });
+    }
+    bool is_void = args.keys == 0 || (args.zero_nan && !(sums.total > 0));
+    for_each_column([&](i64 column, f32 sum) {
+      output[query * args.output_down + column] = narrow<T>(is_void ? unweighted(args, place.head, column) : sum / sums.total);
+    });
   }
 }

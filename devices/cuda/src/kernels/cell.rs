@@ -6,7 +6,7 @@ use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::{Activation, Cell, Direction, Recurrent};
 
 use super::THREADS;
-use super::formula::{Formula, Map, Operands, read};
+use super::formula::{Formula, Map, Operands};
 use super::product::Multiplier;
 use crate::Precision;
 use crate::recipe::{self, Args, Place, Recipe, Region};
@@ -33,7 +33,7 @@ pub(super) fn kernel(
         op: op.clone(),
         source: plain.within(&[&lengths, include_str!("cell.cu")]),
         multiplier: Multiplier::new(precision, dtype, &plain),
-        spread: Formula::new(dtype, 1, &read(dtype, 0)).map(),
+        spread: Formula::new(dtype, &[Some(dtype)], "x0").map(),
     };
     Ok(recipe::kernel(move |recipe| layer.plan(recipe)))
 }

@@ -98,21 +98,35 @@ template <class T> INLINE T Mul(T a, T b) {
 template <class T> INLINE T Max(T a, T b) { return a < b || b != b ? b : a; }
 template <class T> INLINE T Min(T a, T b) { return b < a || b != b ? b : a; }
 
-// A loop nest over N operands, innermost axis first. Strides are in elements.
+// A size of 2 or more, with 2^64 over it, rounded up.
+struct Divisor {
+  u64 size, reciprocal;
+
+  __device__ __noinline__ u64 slowly_into(u64 number) const { return number / size; }
+
+  // The product is exact for numbers of 32 bits.
+  INLINE u64 into(u64 number) const {
+    return (number | size) >> 32 ? slowly_into(number) : __umul64hi((u32)number, reciprocal);
+  }
+};
+
+// A loop nest over N operands, innermost axis first. Strides are in elements, and those of the axes
+// past its rank are 0.
 template <int N> struct Walk {
   i64 rank;
-  struct { u64 size; i64 strides[N]; } axes[RANK];
+  struct { Divisor length; i64 strides[N]; } axes[RANK];
 
   // Finds element number `index` of each operand.
   INLINE void locate(u64 index, i64 (&at)[N]) const {
     UNROLL for (int operand = 0; operand < N; operand++) at[operand] = 0;
     UNROLL for (int axis = 0; axis < RANK; axis++) {
-      if (axis >= rank) break;
-      u64 outer = axis + 1 < rank ? index / axes[axis].size : 0;
-      i64 position = index - outer * axes[axis].size;
+      bool is_last = axis + 1 == RANK || axis + 1 >= (int)rank;
+      u64 outer = is_last ? 0 : axes[axis].length.into(index);
+      i64 position = index - outer * axes[axis].length.size;
       UNROLL for (int operand = 0; operand < N; operand++) {
         at[operand] += position * axes[axis].strides[operand];
       }
+      if (is_last) break;
       index = outer;
     }
   }
@@ -140,13 +154,20 @@ struct Fault {
   }
 };
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, QUAD = 4;
+
+// Elements that one instruction loads or stores.
+template <class T> struct alignas(QUAD * sizeof(T)) Quad {
+  T of[QUAD];
+
+  static INLINE bool fits(const T* at) { return (u64)at % sizeof(Quad) == 0; }
+};
 
 template <class T> INLINE T exchange(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
-// Combines the `x` of a warp's threads, and gives each the result.
-template <class T, class Combine> INLINE T across_warp(T x, Combine combine) {
-  UNROLL for (int lanes = WARP / 2; lanes > 0; lanes /= 2) x = combine(x, exchange(x, lanes));
+// Combines the `x` of each so many lanes of a warp, and gives each the result.
+template <int LANES = WARP, class T, class Combine> INLINE T across_warp(T x, Combine combine) {
+  UNROLL for (int lanes = LANES / 2; lanes > 0; lanes /= 2) x = combine(x, exchange(x, lanes));
   return x;
 }
 

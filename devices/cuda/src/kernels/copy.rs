@@ -9,15 +9,18 @@ use stepwell_graph::Backend;
 use stepwell_graph::kernels::{self, Copier, Piece, Side};
 use stepwell_graph::ops::{Export, Publish};
 
-use super::{THREADS, blocks_for};
+use super::{RESIDENT_BLOCKS, THREADS};
 use crate::recipe::{self, Args, Place, Recipe, Region, Walk};
 use crate::source::Source;
 
 /// The most boxes that one launch copies.
 const BOXES: usize = 8;
 
-/// The most bytes that one launch publishes.
-const BYTES: usize = 512;
+/// The most bytes that one launch publishes, for each of two kernels. All of them are passed.
+pub(super) static PUBLISHERS: LazyLock<[(usize, Source); 2]> = LazyLock::new(|| {
+    let header = |bytes| format!("constexpr int BYTES = {bytes};\n");
+    [256, 8192].map(|bytes| (bytes, Source::new(&[&header(bytes), include_str!("publish.cu")])))
+});
 
 /// For elements of 1, 2, 4 and 8 bytes: the kernel for one box, and that for many.
 pub(super) static COPIES: LazyLock<[[Source; 2]; 4]> = LazyLock::new(|| {
@@ -31,7 +34,12 @@ pub(super) fn register(backend: &mut Backend) {
     kernels::register::<Copies>(backend);
     backend
         .add_kernel(|_: &Export, _| Ok(KernelMod::from_fn(relayout)))
-        .add_kernel(|_: &Publish, _| Ok(publish()))
+        .add_kernel(|_: &Publish, _| {
+            Ok(recipe::kernel(|recipe| {
+                let target = recipe.output(0, Layout::DENSE);
+                publish(recipe, recipe.resize.input(0).value()?.bytes(), &target)
+            }))
+        })
         .add_kernel(|_: &Tap, _| {
             Ok(KernelMod::from_fn(|resize| {
                 (0..resize.inputs().len()).for_each(|input| _ = resize.accept(input));
@@ -100,21 +108,21 @@ pub(super) fn copy(
     Ok(())
 }
 
-/// A value is among the arguments, so a graph replays it like any other kernel.
-fn publish() -> KernelMod {
-    let source =
-        Source::new(&[&format!("constexpr int BYTES = {BYTES};\n"), include_str!("publish.cu")]);
-    recipe::kernel(move |recipe| {
-        let bytes = recipe.resize.input(0).value()?.bytes();
-        let target = Region { dtype: DType::U8, ..recipe.output(0, Layout::DENSE) };
-        for (number, part) in bytes.chunks(BYTES).enumerate() {
-            let mut padded = [0; BYTES];
-            padded[..part.len()].copy_from_slice(part);
-            let args =
-                Args::default().pointer(&target.dense(number * BYTES, &[])).numbers([part.len()]);
-            let words = padded.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-            recipe.launch(source, ([1, 1], BYTES), words.fold(args, Args::bits))?;
-        }
-        Ok(())
-    })
+/// Writes `bytes` to `target`. They are among the arguments, so a graph replays them like any others.
+pub(super) fn publish(recipe: &mut Recipe<'_, '_>, bytes: &[u8], target: &Region) -> Result {
+    let (room, source) = PUBLISHERS[usize::from(bytes.len() > PUBLISHERS[0].0)];
+    for (part, offset) in bytes.chunks(room).zip((target.offset..).step_by(room)) {
+        let mut padded = part.to_vec();
+        padded.resize(room, 0);
+        let args =
+            Args::default().pointer(&Region { offset, ..target.clone() }).numbers([part.len()]);
+        let words = padded.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        recipe.launch(source, ([part.len().div_ceil(32), 1], 32), words.fold(args, Args::bits))?;
+    }
+    Ok(())
+}
+
+/// The blocks for `count` elements, of which a thread takes up to four once the device is full.
+fn blocks_for(count: usize) -> usize {
+    count.div_ceil(THREADS).min(RESIDENT_BLOCKS).max(count.div_ceil(4 * THREADS))
 }

@@ -1,4 +1,6 @@
-// What a formula is written with. `OPERANDS` and `Result` come before this, and its body after.
+// What a formula is written with. `OPERANDS` and `Result` come before this. After it come `formula`,
+// which takes an element, the head's value and each input's, and `with_inputs`, which calls a function
+// with an `Input` for each of those inputs.
 
 template <class T> INLINE T clamp(T x, T low, T high) { return Min(Max(x, low), high); }
 
@@ -86,8 +88,11 @@ struct Element {
 
   INLINE Element(const Operands& all, u64 index) : all(all) { all.walk.locate(index, at); }
 
-  template <class T> INLINE Wide<T> read(int operand, i64 further = 0) const {
-    return widen(((const T*)all.data[operand])[at[operand] + further]);
+  template <class T> INLINE T* pointer(int operand) const { return (T*)all.data[operand] + at[operand]; }
+
+  // Moves on along the innermost axis.
+  INLINE void advance() {
+    UNROLL for (int operand = 0; operand < OPERANDS; operand++) at[operand] += all.walk.axes[0].strides[operand];
   }
 
   template <class T> INLINE Wide<T> scalar(int index) const {
@@ -102,21 +107,22 @@ struct Element {
   // Reads `operand` at `index` of an axis whose size and stride are the scalars.
   template <class T> INLINE T pick(int operand, i64 index) const {
     u64 position = index < 0 ? (u64)index + all.scalars[0] : index;
-    if (position < (u64)all.scalars[0]) return read<T>(operand, position * all.scalars[1]);
+    if (position < (u64)all.scalars[0]) return pointer<T>(operand)[position * all.scalars[1]];
     all.fault.report(OUT_OF_RANGE, index, all.scalars[0]);
     return 0;
   }
 };
 
-// `head` is what the kernel has computed for this element, if the formula is its tail.
-INLINE Wide<Result> formula(const Element& here, Wide<Result> head);
+template <class T, int OPERAND> struct Input {
+  INLINE Wide<T> one(const Element& here) const { return widen(*here.pointer<T>(OPERAND)); }
 
-INLINE void write(const Operands& operands, i64 offset, Wide<Result> value) {
-  ((Result*)operands.data[0])[offset] = narrow<Result>(value);
-}
-
-// Writes element number `index` of the result.
-INLINE void finish(const Operands& operands, u64 index, Wide<Result> head) {
-  Element here(operands, index);
-  write(operands, here.at[0], formula(here, rounded<Result>(head)));
-}
+  // The next `count` along the innermost axis, at most four.
+  INLINE Quad<T> several(const Element& here, int count) const {
+    const T* first = here.pointer<T>(OPERAND);
+    i64 stride = here.all.walk.axes[0].strides[OPERAND];
+    if (stride == 1 && count == QUAD && Quad<T>::fits(first)) return *(const Quad<T>*)first;
+    Quad<T> quad;
+    UNROLL for (int at = 0; at < QUAD; at++) quad.of[at] = first[at < count ? at * stride : 0];
+    return quad;
+  }
+};

@@ -6,22 +6,18 @@ use stepwell_components::op::Operator;
 use stepwell_components::{DType, Dims, Result};
 use stepwell_graph::ops::{Binary, Link, Term, Unary};
 
-use super::{THREADS, blocks_for};
+use super::THREADS;
 use crate::recipe::{Args, Recipe, Region, Walk};
 use crate::source::Source;
 
-/// The body of `formula` in `formula.cuh`. Operand 0 is the result, and the inputs follow.
+/// The body of `formula`: see `formula.cuh`. Operand 0 is the result, and the inputs follow.
 #[derive(Clone)]
 pub(super) struct Formula {
     result: DType,
-    inputs: usize,
+    /// Input `n` is called `xn`. One without a type is not read for the formula.
+    inputs: Vec<Option<DType>>,
     body: String,
     checks: bool,
-}
-
-/// Reads input number `input`.
-pub(super) fn read(dtype: DType, input: usize) -> String {
-    format!("here.read<{dtype}>({})", input + 1)
 }
 
 fn literal(number: f32) -> String {
@@ -29,8 +25,12 @@ fn literal(number: f32) -> String {
 }
 
 impl Formula {
-    pub(super) fn new(result: DType, inputs: usize, expression: &str) -> Self {
-        Self { result, inputs, body: format!("return {expression};"), checks: false }
+    pub(super) fn new(result: DType, inputs: &[Option<DType>], expression: &str) -> Self {
+        Self::with_body(result, inputs, format!("return {expression};"))
+    }
+
+    pub(super) fn with_body(result: DType, inputs: &[Option<DType>], body: String) -> Self {
+        Self { result, inputs: inputs.into(), body, checks: false }
     }
 
     /// The same, for one that may report a fault.
@@ -40,22 +40,16 @@ impl Formula {
 
     /// A tail that changes nothing.
     pub(super) fn unchanged(dtype: DType) -> Self {
-        Self::new(dtype, 0, "head")
+        Self::new(dtype, &[], "head")
     }
 
     /// `links` on so many `inputs`. If it `is_tail`, the first of those is no operand.
     pub(super) fn chain(dtype: DType, links: &[Link], inputs: usize, is_tail: bool) -> Self {
         let (mut body, mut checks) = (String::new(), false);
-        for input in 0..inputs {
-            let own = input.checked_sub(is_tail.into());
-            let _ = write!(
-                body,
-                "auto x{input} = {}; ",
-                own.map_or("head".into(), |own| read(dtype, own))
-            );
-        }
         let name = |term| match term {
-            Term::Input(input) => format!("x{input}"),
+            Term::Input(input) => {
+                input.checked_sub(is_tail.into()).map_or("head".into(), |own| format!("x{own}"))
+            }
             Term::Result(link) => format!("y{link}"),
         };
         for (number, &link) in links.iter().enumerate() {
@@ -82,17 +76,33 @@ impl Formula {
         }
         let last = links.len().checked_sub(1).map_or(Term::Input(0), Term::Result);
         let _ = write!(body, "return {};", name(last));
-        Self { result: dtype, inputs: inputs - usize::from(is_tail), body, checks }
+        Self {
+            result: dtype,
+            inputs: vec![Some(dtype); inputs - usize::from(is_tail)],
+            body,
+            checks,
+        }
     }
 
     /// The kernel that the parts of `text` make, with this formula.
     pub(super) fn within(&self, text: &[&str]) -> Source {
         let Self { result, inputs, body, .. } = self;
-        let types = format!("constexpr int OPERANDS = {};\ntypedef {result} Result;\n", inputs + 1);
+        let types =
+            format!("constexpr int OPERANDS = {};\ntypedef {result} Result;\n", inputs.len() + 1);
+        let read = (0..).zip(inputs).filter_map(|(number, dtype)| Some((number, (*dtype)?)));
+        let parameters: String =
+            read.clone().map(|(number, dtype)| format!(", Wide<{dtype}> x{number}")).collect();
+        let inputs =
+            Vec::from_iter(read.map(|(number, dtype)| format!("Input<{dtype}, {}>()", number + 1)))
+                .join(", ");
         let formula = format!(
-            "INLINE Wide<Result> formula(const Element& here, Wide<Result> head) {{ {body} }}\n"
+            "INLINE Wide<Result> formula(const Element& here, Wide<Result> head{parameters}) {{ {body} }}\n\
+             template <class Use> INLINE void with_inputs(Use use) {{ use({inputs}); }}\n"
         );
-        Source::new(&[&[&types, include_str!("formula.cuh"), &formula], text].concat())
+        Source::new(
+            &[&[&types, include_str!("formula.cuh"), &formula, include_str!("tail.cuh")], text]
+                .concat(),
+        )
     }
 
     /// The kernel that applies this formula and nothing else.
@@ -113,12 +123,25 @@ impl<'a> Operands<'a> {
         Self { result, inputs, scalars: [0; 2] }
     }
 
-    /// Adds the `Operands` of `formula.cuh`, whose elements are numbered in the result's order.
-    pub(super) fn add_to(&self, args: Args, checks: bool) -> Args {
-        let (shape, all) = (&self.result.shape, [self.result].into_iter().chain(self.inputs));
-        let strides: Vec<Dims> = all.clone().map(|region| region.spread(shape.len())).collect();
+    fn all(&self) -> impl Iterator<Item = &Region> {
+        [self.result].into_iter().chain(self.inputs)
+    }
+
+    /// Numbers the elements in the order of the result.
+    fn walk(&self) -> Walk {
+        let shape = &self.result.shape;
+        let strides: Vec<Dims> = self.all().map(|region| region.spread(shape.len())).collect();
+        Walk::new(shape, &self.result.order(), &strides)
+    }
+
+    fn add_with(&self, args: Args, checks: bool, walk: Walk) -> Args {
         let args = self.scalars.into_iter().fold(args.fault(checks), Args::bits);
-        all.fold(args, Args::pointer).walk(Walk::new(shape, &self.result.order(), &strides))
+        self.all().fold(args, Args::pointer).walk(walk)
+    }
+
+    /// Adds the `Operands` of a tail.
+    pub(super) fn add_to(&self, args: Args) -> Args {
+        self.add_with(args, false, self.walk())
     }
 }
 
@@ -130,8 +153,11 @@ pub(super) struct Map {
 
 impl Map {
     pub(super) fn launch(&self, recipe: &mut Recipe<'_, '_>, operands: &Operands<'_>) -> Result {
-        let count = operands.result.shape.iter().product();
-        let args = operands.add_to(Args::default().numbers([count]), self.checks);
-        recipe.launch(self.source, ([blocks_for(count), 1], THREADS), args)
+        let walk = operands.walk();
+        let length = walk.axes.first().map_or(1, |&(size, _)| size);
+        let (rows, quads) = (walk.count() / length.max(1), length.div_ceil(4));
+        let args = Args::default().numbers([rows, length]).divisor(quads);
+        let grid = ([(rows * quads).div_ceil(THREADS), 1], THREADS);
+        recipe.launch(self.source, grid, operands.add_with(args, self.checks, walk))
     }
 }

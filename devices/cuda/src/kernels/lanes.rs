@@ -56,7 +56,7 @@ impl Head for Lanes {
         let (source, operands) = self.sources.choose(result, tail);
         let args =
             Args::default().pointer(&recipe.dense_input(0)).numbers([length]).real(self.epsilon);
-        recipe.launch(source, ([count, 1], threads), operands.add_to(args, false))?;
+        recipe.launch(source, ([count, 1], threads), operands.add_to(args))?;
         Ok(tail.is_some())
     }
 }

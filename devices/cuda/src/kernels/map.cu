@@ -1,22 +1,31 @@
-// Applies the formula to each element. The result may lie where an input does.
+// Applies the formula to each element, four of a row to a thread. The result has no gaps, and may lie
+// where an input does.
 
 struct Args {
-  u64 count;
+  u64 rows, length;
+  Divisor quads_a_row;
   Operands operands;
 };
 
 KERNEL(256) {
-  // Several loads are under way before the first store.
-  constexpr int EACH = 4;
-  u64 first = (u64)blockIdx.x * blockDim.x + threadIdx.x, step = (u64)gridDim.x * blockDim.x;
-  Wide<Result> values[EACH];
-  i64 offsets[EACH];
-  UNROLL for (int turn = 0; turn < EACH; turn++) {
-    if (first + turn * step >= args.count) break;
-    Element here(args.operands, first + turn * step);
-    values[turn] = formula(here, 0), offsets[turn] = here.at[0];
-  }
-  UNROLL for (int turn = 0; turn < EACH; turn++) {
-    if (first + turn * step < args.count) write(args.operands, offsets[turn], values[turn]);
+  u64 quad = (u64)blockIdx.x * blockDim.x + threadIdx.x;
+  u64 row = args.quads_a_row.size == 1 ? quad : args.quads_a_row.into(quad);
+  u64 column = (quad - row * args.quads_a_row.size) * QUAD;
+  if (row >= args.rows) return;
+  int count = Min<u64>(args.length - column, QUAD);
+  Element here(args.operands, row * args.length + column);
+  Result* target = here.pointer<Result>(0);
+
+  Quad<Result> results;
+  auto compute = [&](auto... quads) {
+    UNROLL for (int at = 0; at < QUAD; at++, here.advance()) {
+      if (at < count) results.of[at] = narrow<Result>(formula(here, 0, widen(quads.of[at])...));
+    }
+  };
+  with_inputs([&](auto... inputs) { compute(inputs.several(here, count)...); });
+  if (count == QUAD && Quad<Result>::fits(target)) {
+    *(Quad<Result>*)target = results;
+  } else {
+    UNROLL for (int at = 0; at < QUAD; at++) if (at < count) target[at] = results.of[at];
   }
 }

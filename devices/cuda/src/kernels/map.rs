@@ -8,7 +8,7 @@ use stepwell_graph::ops::{Binary, Cast, Chain, Compare, Gather, GatherElements, 
 use stepwell_graph::ops::{Term, Triangle, Unary, Where, rules};
 use stepwell_graph::{Backend, KernelRequest};
 
-use super::formula::{Formula, Map, Operands, read};
+use super::formula::{Formula, Map, Operands};
 use super::{bits_of, supported};
 use crate::recipe::{self, Place, Recipe, Region};
 
@@ -19,24 +19,29 @@ pub(super) fn register(backend: &mut Backend) {
         .add_kernel(move |&op: &Unary, request| chain(&[Link::Unary(op, a)], request))
         .add_kernel(move |&op: &Binary, request| chain(&[Link::Binary(op, a, b)], request))
         .add_kernel(|op: &Compare, request| {
-            let [a, b] = [0, 1].map(|input| read(request.dtypes[0], input));
             let sign = match op {
                 Compare::Equal => "==",
                 Compare::NotEqual => "!=",
                 Compare::Less => "<",
                 Compare::LessOrEqual => "<=",
             };
-            Ok(elementwise(&Formula::new(DType::Bool, 2, &format!("{a} {sign} {b}"))))
+            Ok(elementwise(&Formula::new(
+                DType::Bool,
+                &[Some(request.dtypes[0]); 2],
+                &format!("x0 {sign} x1"),
+            )))
         })
         .add_kernel(|_: &Where, request| {
             let bits = bits_of(request.dtypes[1]);
-            let choice =
-                format!("{} ? {} : {}", read(DType::Bool, 0), read(bits, 1), read(bits, 2));
-            Ok(elementwise(&Formula::new(bits, 3, &choice)))
+            Ok(elementwise(&Formula::new(
+                bits,
+                &[DType::Bool, bits, bits].map(Some),
+                "x0 ? x1 : x2",
+            )))
         })
         .add_kernel(|&Cast(to): &Cast, request| {
             let (from, to) = (supported(request.dtypes[0], |_| true)?, supported(to, |_| true)?);
-            Ok(elementwise(&Formula::new(to, 1, &format!("cast<Wide<Result>>({})", read(from, 0)))))
+            Ok(elementwise(&Formula::new(to, &[Some(from)], "cast<Wide<Result>>(x0)")))
         })
         .add_kernel(gather)
         .add_kernel(gather_elements)
@@ -74,8 +79,9 @@ fn coordinates(result: &Region, strides: &[usize]) -> Region {
 /// Reads input 0 along one axis at the indices in input 1.
 fn picker(request: &KernelRequest<'_>) -> Map {
     let bits = bits_of(request.dtypes[0]);
-    let pick = format!("here.pick<{bits}>(1, {})", read(request.dtypes[1], 1));
-    Formula::new(bits, 2, &pick).checking().map()
+    Formula::new(bits, &[None, Some(request.dtypes[1])], "here.pick<Result>(1, x1)")
+        .checking()
+        .map()
 }
 
 /// `strides` gives those of the data and of the indices over the result, from their own.
@@ -138,7 +144,7 @@ fn gather_elements(
 fn range(_: &Range, request: &KernelRequest<'_>) -> Result<KernelMod> {
     let steps = "Mul(rounded<Result>(here.at[1]), here.scalar<Result>(1))";
     let sum = format!("Add(here.scalar<Result>(0), rounded<Result>({steps}))");
-    let map = Formula::new(request.dtypes[0], 1, &sum).map();
+    let map = Formula::new(request.dtypes[0], &[None], &sum).map();
     Ok(recipe::kernel(move |recipe| {
         let bits = |index: usize| -> Result<u64> {
             let bytes = recipe.resize.input(index).value()?.bytes();
@@ -151,8 +157,8 @@ fn range(_: &Range, request: &KernelRequest<'_>) -> Result<KernelMod> {
 
 fn triangle(&Triangle { upper }: &Triangle, request: &KernelRequest<'_>) -> Result<KernelMod> {
     let (bits, sign) = (bits_of(request.dtypes[0]), if upper { ">=" } else { "<=" });
-    let kept = format!("here.at[3] {sign} {} ? {} : 0", read(DType::I64, 1), read(bits, 0));
-    let map = Formula::new(bits, 3, &kept).map();
+    let kept = format!("here.at[3] {sign} x1 ? x0 : 0");
+    let map = Formula::new(bits, &[Some(bits), Some(DType::I64), None], &kept).map();
     Ok(recipe::kernel(move |recipe| {
         let (matrices, diagonal) = (recipe.input(0), recipe.input(1).dense(0, &[]));
         let result = recipe.output(0, Layout::DENSE);

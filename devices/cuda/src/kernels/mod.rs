@@ -11,6 +11,7 @@ mod map;
 mod pool;
 mod product;
 mod reduce;
+mod resample;
 
 use stepwell_components::{DType, Result, ensure};
 use stepwell_graph::{Backend, rewrite};
@@ -32,7 +33,7 @@ pub fn backend(precision: Precision) -> Backend {
     map::register(&mut backend);
     head::register(&mut backend, precision);
     reduce::register(&mut backend);
-    backend.add_kernel(attention::kernel).add_kernel(pool::kernel);
+    backend.add_kernel(attention::kernel).add_kernel(pool::kernel).add_kernel(resample::kernel);
     backend.add_kernel(move |op, request| cell::kernel(precision, op, request));
     backend.add_rewrite(|graph| rewrite::fuse_chains(graph, &FLOATS));
     backend.add_rewrite(|graph| rewrite::fuse_tails(graph, &FLOATS, head::takes_tail));
@@ -53,11 +54,6 @@ fn bits_of(dtype: DType) -> DType {
         4 => DType::U32,
         _ => DType::U64,
     }
-}
-
-/// The blocks for `count` elements, of which a thread takes up to four once the device is full.
-fn blocks_for(count: usize) -> usize {
-    count.div_ceil(THREADS).min(RESIDENT_BLOCKS).max(count.div_ceil(4 * THREADS))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 typedef Result T;
 typedef Wide<T> W;
 
-constexpr int ROWS = 8, COLUMNS = 16, QUAD = 4, GROUPS = COLUMNS / QUAD, MOST_THREADS = 512;
+constexpr int ROWS = 8, COLUMNS = 16, GROUPS = COLUMNS / QUAD, MOST_THREADS = 512;
 
 // How aligned operands can be read four elements at a time. The left one is read along its rows.
 enum Reading { ONE_BY_ONE, ALONG_ROWS, DOWN_COLUMNS };
@@ -23,11 +23,9 @@ struct Args {
   Operands operands;
 };
 
-struct alignas(QUAD * sizeof(T)) Quad { T elements[QUAD]; };
-
 INLINE void load(W (&to)[QUAD], const T* from) {
-  Quad quad = *(const Quad*)from;
-  UNROLL for (int at = 0; at < QUAD; at++) to[at] = widen(quad.elements[at]);
+  Quad<T> quad = *(const Quad<T>*)from;
+  UNROLL for (int at = 0; at < QUAD; at++) to[at] = widen(quad.of[at]);
 }
 
 // Adds this thread's share of the depth to `sums`. Rows and columns past the end repeat the last.
@@ -70,7 +68,7 @@ KERNEL(MOST_THREADS) {
 
   W sums[ROWS * QUAD] = {};
   i64 own = left + threadIdx.x % GROUPS * QUAD;
-  bool is_aligned = ((u64)a | (u64)b) % sizeof(Quad) == 0;
+  bool is_aligned = Quad<T>::fits(a) && Quad<T>::fits(b);
   if (is_aligned && args.reading == ALONG_ROWS) accumulate<ALONG_ROWS>(args, a, b, top, own, sums);
   else if (is_aligned && args.reading == DOWN_COLUMNS) accumulate<DOWN_COLUMNS>(args, a, b, top, own, sums);
   else accumulate<ONE_BY_ONE>(args, a, b, top, own, sums);

@@ -148,7 +148,7 @@ impl Multiplier {
         let args = Args::default().numbers([rows, depth, columns, matrices.reading()]);
         let args = args.pointer(a).numbers(of_a).pointer(b).numbers(of_b).walk(matrices.batch);
         let (source, operands) = self.sources.choose(result, tail);
-        recipe.launch(source, ([blocks, 1], threads), operands.add_to(args, false))?;
+        recipe.launch(source, ([blocks, 1], threads), operands.add_to(args))?;
         Ok(tail.is_some())
     }
 }

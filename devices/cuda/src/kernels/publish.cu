@@ -6,6 +6,7 @@ struct Args {
   u8 bytes[BYTES];
 };
 
-KERNEL(BYTES) {
-  if (threadIdx.x < args.count) args.to[threadIdx.x] = args.bytes[threadIdx.x];
+KERNEL(WARP) {
+  u32 at = blockIdx.x * WARP + threadIdx.x;
+  if (at < args.count) args.to[at] = args.bytes[at];
 }

@@ -65,8 +65,19 @@ fn operators() -> Vec<(Op, Vec<Option<DType>>)> {
     add(fused(MatMul.into(), 2), 3, &[]);
     add(fused(Conv { window: Window::default(), groups: 1 }.into(), 3), 4, &[]);
     add(Attention { scale: 1.0, transpose_key: false, zero_nan: false }.into(), 5, &[]);
+    for interpolation in [Interpolation::Nearest(Neighbour::Down), Interpolation::Linear] {
+        let (coordinates, axes, fit) = (Coordinates::Asymmetric, Vec::new(), Fit::Stretch);
+        let op = Resample {
+            interpolation,
+            coordinates,
+            axes,
+            fit,
+            antialias: false,
+            exclude_outside: false,
+        };
+        add(op.into(), 1, &[DType::F32, DType::F32, DType::I64]);
+    }
     add(Range.into(), 3, &[]);
-    add(Publish.into(), 1, &[]);
     all.push((Where.into(), vec![Some(DType::Bool), None, None]));
     for index in [DType::I32, DType::I64].map(Some) {
         all.push((Gather(0).into(), vec![None, index]));
@@ -90,6 +101,7 @@ fn every_kernel_compiles_for_sm_90() {
         let made = DType::ALL.iter().filter_map(|dtype| request(dtype).ok()).count();
         assert!(made > 0 || op.downcast().is_some_and(|Cast(to)| to.is_narrow()), "{op:?}");
     }
+    LazyLock::force(&copy::PUBLISHERS);
     let deep = Variant { source: LazyLock::force(&copy::COPIES)[0][1], rank: 64 };
     let usual = Source::all().into_iter().map(|source| Variant { source, rank: Variant::RANK });
     let variants: Vec<_> = usual.chain([deep]).collect();

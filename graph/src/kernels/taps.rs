@@ -1,12 +1,14 @@
 //! Which inputs make each output along one axis, and with what weights.
 
 use stepwell_components::{Result, ensure};
-use stepwell_graph::ops::{AxisScale, Coordinates, Interpolation, Neighbour, Resample};
+
+use crate::ops::{AxisScale, Coordinates, Interpolation, Neighbour, Resample};
 
 /// The most entries in the table of one axis.
 const MOST_TAPS: usize = 1 << 26;
 
-pub(super) struct Taps {
+/// The table of one axis of a [`Resample`].
+pub struct Taps {
     /// The taps of each output.
     pub count: usize,
     /// The input of each tap: the first taps of all outputs, then the second, and so on.
@@ -19,7 +21,7 @@ pub(super) struct Taps {
 
 impl Taps {
     /// Neither size of `axis` is 0.
-    pub(super) fn new(op: &Resample, axis: &AxisScale) -> Result<Self> {
+    pub fn new(op: &Resample, axis: &AxisScale) -> Result<Self> {
         let stretch = if op.antialias { axis.scale.min(1.0) } else { 1.0 };
         let count = match op.interpolation {
             Interpolation::Nearest(_) => 1.0,

@@ -1,15 +1,13 @@
 //! Resize, as one pass for each axis that changes. The result keeps the input's order of axes.
 
-mod taps;
-
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use stepwell_components::device::Stream;
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{ALIGNMENT, Dims, Layout, Result, byte_size, elements};
 use stepwell_graph::KernelRequest;
+use stepwell_graph::kernels::Taps;
 use stepwell_graph::ops::{AxisScale, Coordinates, Resample};
 
-use self::taps::Taps;
 use crate::InstructionSet;
 use crate::copy::with_size;
 use crate::head::require_f32;
