@@ -40,10 +40,10 @@ def test_tensors_are_read_and_written_where_they_lie(stream):
 
 def test_a_tensor_in_the_wrong_place_is_named():
     model, state = stepwell.load(TINY), torch.zeros(3, 8)
-    with pytest.raises(stepwell.InvalidArgument, match="input 'state': it is not on .* cpu:0"):
+    with pytest.raises(stepwell.InvalidArgument, match=r"input 'state': it is not on .* cpu:0"):
         model.session().run_on_device(FEED | {"state": state.cuda()}, {})
     with pytest.raises(
-        stepwell.InvalidArgument, match="output 'next_state': it is not on .* cuda:0"
+        stepwell.InvalidArgument, match=r"output 'next_state': it is not on .* cuda:0"
     ):
         model.session(device="cuda").run_on_device(FEED, {"next_state": state})
 

@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn a_kernel_is_compiled_once_unless_its_file_is_damaged() {
+    fn nvrtc_compiles_a_kernel_once_unless_its_file_is_damaged() {
         let folder = tempfile::tempdir().unwrap();
         let compiler = Compiler::new(90, Some(folder.path().into())).unwrap();
         let source = Source::new(&["struct Args { int* x; };\nKERNEL(32) { *args.x = 1; }"]);

@@ -138,7 +138,10 @@ impl<T: Copy + 'static> Owned<T> {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        let _ = self.context.enter(|| Ok((self.destroy)(self.raw)));
+        let _ = self.context.enter(|| {
+            (self.destroy)(self.raw);
+            Ok(())
+        });
     }
 }
 

@@ -78,6 +78,11 @@ impl Head for Transposed {
     }
 }
 
+pub(super) fn check_axes(filters: &[usize]) -> Result {
+    ensure!(filters.len() <= 5, Unsupported, "CUDA convolves over at most 3 axes");
+    Ok(())
+}
+
 fn with_spatial(shape: &[usize], sizes: impl Iterator<Item = usize>) -> Dims {
     shape[..2].iter().copied().chain(sizes).collect()
 }
@@ -127,7 +132,7 @@ fn call(
     (windows, groups): (&[AxisWindow], usize),
     operands: [&Region; 3],
 ) -> Result<bool> {
-    ensure!(windows.len() <= 3, Unsupported, "CUDA convolves over at most 3 axes");
+    check_axes(&operands[1].shape)?;
     let (dtype, counts) = (operands[0].dtype, operands.map(|operand| elements(&operand.shape)));
     ensure!(
         counts.iter().all(|&count| count < 1 << 31),

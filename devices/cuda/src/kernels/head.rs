@@ -91,6 +91,10 @@ fn kernel(
     request: &KernelRequest<'_>,
 ) -> Result<KernelMod> {
     let (dtype, has_bias) = (supported(request.dtypes[0], DType::is_float)?, own > 2);
+    let is_convolution = op.is::<Conv>() || op.is::<ConvTranspose>();
+    if let Some(filters) = request.constants.get(1).copied().flatten().filter(|_| is_convolution) {
+        conv::check_axes(filters.shape())?;
+    }
     let count = 1 + request.dtypes.len() - own;
     let links = if has_bias { with_bias(tail, count) } else { tail.to_vec() };
     let formula = |is_tail| Formula::chain(dtype, &links, count + usize::from(has_bias), is_tail);

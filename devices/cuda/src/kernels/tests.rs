@@ -89,7 +89,7 @@ fn operators() -> Vec<(Op, Vec<Option<DType>>)> {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn every_kernel_compiles_for_sm_90() {
+fn nvrtc_compiles_every_kernel_for_sm_90() {
     let (backend, weights) = (backend(Precision::Full), &Arc::default());
     for (op, inputs) in operators() {
         let request = |&tried: &DType| {
