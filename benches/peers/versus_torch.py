@@ -59,7 +59,7 @@ class ResNet(torch.nn.Module):  # type: ignore[misc]
         return [torch.randn(batch, 3, size, size).to(self.network.fc.weight)]
 
 
-MODELS = {
+MODELS: dict[str, tuple[Any, Any]] = {
     "bert": (Bert, torch.float32),
     "bert_f16": (Bert, torch.float16),
     "resnet": (ResNet, torch.float32),

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use stepwell::extend::Dims;
-use stepwell::{DType, Device, DeviceTensor, RawStream, Result, error};
+use stepwell::{DType, Device, DeviceTensor, Error, RawStream, Result, error};
 
 use crate::errors::Outcome;
 
@@ -62,16 +62,16 @@ impl<'py> Lent<'py> {
         Ok(locate.call0()?.extract::<(i32, i32)>()?.0 == CUDA)
     }
 
-    /// Borrows `value`, whose library makes `stream` wait until its elements are there.
+    /// Borrows `value` from a GPU. Its library makes `stream` wait until its elements are there.
     pub(crate) fn new(
         value: &Bound<'py, PyAny>,
         device: &Device,
         stream: Option<RawStream>,
     ) -> Outcome<Self> {
-        let misplaced = || error!(Invalid, "it is not on the session's device, {device}");
+        let misplaced = || misplaced(device);
         let stream =
             stream.filter(|_| *device.name == *stepwell::cuda::NAME).ok_or_else(misplaced)?;
-        Self::is_on_gpu(value)?.then_some(()).ok_or_else(misplaced)?;
+
         // DLPack calls the default stream 1.
         let keywords = [("stream", stream.handle().max(1))].into_py_dict(value.py())?;
         let capsule = value.call_method("__dlpack__", (), Some(&keywords))?;
@@ -98,6 +98,10 @@ impl<'py> Lent<'py> {
         // is on the caller's stream, in whose order libraries free their tensors.
         unsafe { DeviceTensor::new(self.dtype, &self.shape, &self.strides, self.pointer) }
     }
+}
+
+pub(crate) fn misplaced(device: &Device) -> Error {
+    error!(Invalid, "it is not on the session's device, {device}")
 }
 
 /// The stream whose handle a caller has given.

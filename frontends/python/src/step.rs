@@ -1,12 +1,12 @@
 //! One step, from a mapping of Python values to Python values.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
 
 use crate::arrays::{Borrowed, from_value, to_array, to_tensor, to_value};
-use crate::dlpack::Lent;
+use crate::dlpack::{Lent, misplaced};
 use crate::errors::{Failure, Outcome};
 use crate::interrupt::detached;
 
@@ -33,9 +33,12 @@ fn convert<'py, T>(
             feed.py().get_type::<PyDict>().call1((feed,))?.cast_into().map_err(PyErr::from)?
         }
     };
-    for (name, value) in feed {
+    for (position, (name, value)) in feed.into_iter().enumerate() {
         let name = name.cast_into::<PyString>().map_err(PyErr::from)?;
-        let port = model.input(name.to_str()?)?;
+        // Callers mostly keep the model's order.
+        let (text, likely) = (name.to_str()?, model.inputs().get(position));
+        let port =
+            likely.filter(|port| *port.name == *text).map_or_else(|| model.input(text), Ok)?;
         let value =
             convert(&value, port).map_err(|failure| naming(failure, "input", &port.name))?;
         converted.push((name, value));
@@ -73,6 +76,20 @@ impl<'a, 'py> Results<'a, 'py> {
             return from_value(self.py, &self.outputs.value(name)?);
         }
         to_array(self.py, self.outputs.get(name)?)
+    }
+
+    /// Copies of the model's outputs, in order.
+    #[inline]
+    pub(crate) fn to_list(&self) -> Outcome<Bound<'py, PyList>> {
+        let mut all = SmallVec::<[_; 8]>::new();
+        for (port, (_, view)) in self.model.outputs().iter().zip(self.outputs.iter()) {
+            all.push(if port.form == Form::Tensor {
+                to_array(self.py, view)?
+            } else {
+                self.get(&port.name)?
+            });
+        }
+        Ok(PyList::new(self.py, all)?)
     }
 
     /// Copies of them all, by name.
@@ -127,12 +144,15 @@ pub(crate) fn run_on_device<'py>(
         [("input", inputs), ("output", outputs)].into_iter().zip(&mut lent)
     {
         for (name, value) in values {
-            if side == "input" && !Lent::is_on_gpu(&value)? {
-                from_host.set_item(name, value)?;
-                continue;
-            }
+            let tensor = match Lent::is_on_gpu(&value)? {
+                true => Lent::new(&value, session.device(), stream),
+                false if side == "output" => Err(misplaced(session.device()).into()),
+                false => {
+                    from_host.set_item(name, value)?;
+                    continue;
+                }
+            };
             let name: String = name.extract()?;
-            let tensor = Lent::new(&value, session.device(), stream);
             lent.push((tensor.map_err(|failure| naming(failure, side, &name))?, name));
         }
     }
