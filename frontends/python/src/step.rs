@@ -81,12 +81,15 @@ impl<'a, 'py> Results<'a, 'py> {
     /// Copies of the model's outputs, in order.
     #[inline]
     pub(crate) fn to_list(&self) -> Outcome<Bound<'py, PyList>> {
-        let mut all = SmallVec::<[_; 8]>::new();
-        for (port, (_, view)) in self.model.outputs().iter().zip(self.outputs.iter()) {
-            all.push(if port.form == Form::Tensor {
-                to_array(self.py, view)?
-            } else {
-                self.get(&port.name)?
+        let (mut all, mut views) = (SmallVec::<[_; 8]>::new(), self.outputs.iter());
+        for port in self.model.outputs() {
+            all.push(match views.next() {
+                Some((name, view))
+                    if port.form == Form::Tensor && std::ptr::eq(name, &*port.name) =>
+                {
+                    to_array(self.py, view)?
+                }
+                _ => self.get(&port.name)?,
             });
         }
         Ok(PyList::new(self.py, all)?)
