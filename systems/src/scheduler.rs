@@ -262,6 +262,8 @@ impl Scheduler {
         {
             memory.replace(slot, Buffer::default());
         }
+        // An accelerator gives memory back when it is next waited for.
+        memory.accelerator().inspect(|accelerator| accelerator.recover());
         cache.clear();
         pipeline.trim();
         *attempt += 1;

@@ -65,8 +65,8 @@ def test_providers_come_in_any_form_and_fall_back_to_the_cpu():
     with warnings.catch_warnings(action="error"):
         for providers in ([cpu], (cpu,), [(cpu, {"arena_extend_strategy": "kSameAsRequested"})]):
             assert stepwell.InferenceSession(TINY, providers=providers).get_providers() == [cpu]
-    with pytest.warns(UserWarning, match="'CUDAExecutionProvider' is not available"):
-        stepwell.InferenceSession(TINY, None, ["CUDAExecutionProvider", cpu], [{}, {}])
+    with pytest.warns(UserWarning, match="'TensorrtExecutionProvider' is not available"):
+        stepwell.InferenceSession(TINY, None, ["TensorrtExecutionProvider", cpu], [{}, {}])
 
 
 def test_disabling_optimisation_turns_folding_off():

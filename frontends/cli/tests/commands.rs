@@ -114,7 +114,7 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
             "expected f32 [batch, 4], got f32 [2, 8]",
         ),
         ("run model.onnx --dim time=3", 1, "no input has a dimension called 'time'"),
-        ("run model.onnx --device cuda", 1, "no runtime is registered for cuda:0"),
+        ("run model.onnx --device npu", 1, "no runtime is registered for npu:0"),
         ("run model.onnx --timeout 0.05 --steps 10000000000", 1, "passed its deadline"),
         ("run model.onnx --threads 0", 2, "--threads"),
         ("run model.onnx --carry state", 2, "OUTPUT=INPUT"),

@@ -54,7 +54,7 @@ fn refusals_name_the_devices() {
     let message = |result: stepwell::Result<_>| result.map(drop).unwrap_err().to_string();
     assert_eq!(
         message(manager.get(&Device::new("npu", 2))),
-        "no runtime is registered for npu:2; there are: cpu, twin"
+        "no runtime is registered for npu:2; there are: cpu, cuda, twin"
     );
     manager
         .get_single(&Device::new("twin", 0))
