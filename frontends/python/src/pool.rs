@@ -77,17 +77,19 @@ impl SessionPool {
         input_feed: &Bound<'py, PyAny>,
         run_options: Option<&Bound<'py, PyAny>>,
     ) -> Outcome<Bound<'py, PyList>> {
-        let (py, names_some) =
-            (input_feed.py(), !output_names.is_none() && output_names.is_truthy()?);
+        let (py, names_some) = (input_feed.py(), output_names.is_truthy()?);
         self.with_session(py, |model, session| {
             step::run((model, session), input_feed, run_options, |results| {
-                if !names_some {
-                    return results.to_list();
-                }
                 let list = PyList::empty(py);
-                for name in output_names.try_iter()? {
-                    let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
-                    list.append(results.get(name.to_str()?)?)?;
+                if names_some {
+                    for name in output_names.try_iter()? {
+                        let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
+                        list.append(results.get(name.to_str()?)?)?;
+                    }
+                } else {
+                    for port in model.outputs() {
+                        list.append(results.get(&port.name)?)?;
+                    }
                 }
                 Ok(list)
             })

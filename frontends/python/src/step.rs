@@ -1,7 +1,7 @@
 //! One step, from a mapping of Python values to Python values.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use smallvec::SmallVec;
 use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
 
@@ -33,12 +33,9 @@ fn convert<'py, T>(
             feed.py().get_type::<PyDict>().call1((feed,))?.cast_into().map_err(PyErr::from)?
         }
     };
-    for (position, (name, value)) in feed.into_iter().enumerate() {
+    for (name, value) in feed {
         let name = name.cast_into::<PyString>().map_err(PyErr::from)?;
-        // Callers mostly keep the model's order.
-        let (text, likely) = (name.to_str()?, model.inputs().get(position));
-        let port =
-            likely.filter(|port| *port.name == *text).map_or_else(|| model.input(text), Ok)?;
+        let port = model.input(name.to_str()?)?;
         let value =
             convert(&value, port).map_err(|failure| naming(failure, "input", &port.name))?;
         converted.push((name, value));
@@ -76,23 +73,6 @@ impl<'a, 'py> Results<'a, 'py> {
             return from_value(self.py, &self.outputs.value(name)?);
         }
         to_array(self.py, self.outputs.get(name)?)
-    }
-
-    /// Copies of the model's outputs, in order.
-    #[inline]
-    pub(crate) fn to_list(&self) -> Outcome<Bound<'py, PyList>> {
-        let (mut all, mut views) = (SmallVec::<[_; 8]>::new(), self.outputs.iter());
-        for port in self.model.outputs() {
-            all.push(match views.next() {
-                Some((name, view))
-                    if port.form == Form::Tensor && std::ptr::eq(name, &*port.name) =>
-                {
-                    to_array(self.py, view)?
-                }
-                _ => self.get(&port.name)?,
-            });
-        }
-        Ok(PyList::new(self.py, all)?)
     }
 
     /// Copies of them all, by name.
