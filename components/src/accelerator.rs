@@ -150,7 +150,8 @@ impl RawStream {
     /// Wraps a handle.
     ///
     /// # Safety
-    /// It must be a stream of the device that it is used with, and outlive the sessions that use it.
+    /// It must be a stream of the device that it is used with, and outlive the sessions that use
+    /// it.
     pub unsafe fn new(handle: usize) -> Self {
         Self(handle)
     }

@@ -49,8 +49,8 @@ macro_rules! dtypes {
                 }
             }
 
-            /// Whether this is a float of 8 bits or fewer, or an integer of 4 or fewer. These can be
-            /// moved, cast and quantised, but have no arithmetic.
+            /// Whether this is a float of 8 bits or fewer, or an integer of 4 or fewer. These can
+            /// be moved, cast and quantised, but have no arithmetic.
             pub const fn is_narrow(self) -> bool {
                 matches!(self, $(Self::$narrow)|+)
             }

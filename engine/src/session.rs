@@ -410,14 +410,15 @@ impl<'a> Outputs<'a> {
         outputs.chain((self.first_pin()..).zip(self.pins)).map(|(index, name)| (index, &**name))
     }
 
-    /// The names of the outputs in the model's order, then of the pinned tensors that were computed.
+    /// The names of the outputs in the model's order, then of the pinned tensors that were
+    /// computed.
     pub fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         let results = self.results;
         self.listed().filter_map(move |(index, name)| results.shape(index).and(Some(name)))
     }
 
-    /// The same, with their values. If an accelerator has failed, the call does too, and this leaves
-    /// out what could not be copied from it.
+    /// The same, with their values. If an accelerator has failed, the call does too, and this
+    /// leaves out what could not be copied from it.
     pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
         let results = self.results;
         self.listed().filter_map(move |(index, name)| Some((name, results.get(index)?.ok()?)))

@@ -9,7 +9,8 @@ use stepwell_components::{Buffer, Result};
 use crate::gpu::Gpu;
 use crate::session::Session;
 
-/// Whether NVIDIA's driver and compiler can be loaded. This opens no GPU, so a process may still fork.
+/// Whether NVIDIA's driver and compiler can be loaded. This opens no GPU, so a process may still
+/// fork.
 #[expect(unsafe_code, reason = "loads libraries")]
 pub fn is_installed() -> bool {
     // SAFETY: loading them has no precondition.

@@ -230,7 +230,8 @@ impl Reader<'_> {
         }
     }
 
-    /// Adds the loop, unless the guess proves wrong. Only a plain `while` has a condition to `enter`.
+    /// Adds the loop, unless the guess proves wrong. Only a plain `while` has a condition to
+    /// `enter`.
     fn try_loop(
         &mut self,
         builder: &mut GraphBuilder,
@@ -300,8 +301,8 @@ impl Reader<'_> {
         }
     }
 
-    /// Gives what `exits` take out of the loop places of its own. Returns those places, with one for
-    /// whether each exit is taken first.
+    /// Gives what `exits` take out of the loop places of its own. Returns those places, with one
+    /// for whether each exit is taken first.
     fn let_out(
         &mut self,
         builder: &mut GraphBuilder,

@@ -94,8 +94,8 @@ impl<'py> Lent<'py> {
     }
 
     pub(crate) fn tensor(&self) -> Result<DeviceTensor<'_>> {
-        // SAFETY: the memory is on the session's device, and lent. If the step outlasts the loan, it
-        // is on the caller's stream, in whose order libraries free their tensors.
+        // SAFETY: the memory is on the session's device, and lent. If the step outlasts the loan,
+        // it is on the caller's stream, in whose order libraries free their tensors.
         unsafe { DeviceTensor::new(self.dtype, &self.shape, &self.strides, self.pointer) }
     }
 }

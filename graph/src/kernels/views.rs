@@ -100,7 +100,8 @@ fn reshaped_strides(shape: &[usize], strides: Dims, wanted: &[usize]) -> Option<
     Some(result)
 }
 
-/// Makes the output a view of input 0 at one `position` of `axis`, which the axes of input 1 replace.
+/// Makes the output a view of input 0 at one `position` of `axis`, which the axes of input 1
+/// replace.
 pub fn show_position(resize: &mut Resize<'_>, axis: usize, position: usize) -> Result {
     let mut strides = resize.input(0).strides();
     let offset = position * strides.remove(axis);

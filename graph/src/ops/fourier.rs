@@ -64,7 +64,8 @@ impl Operator for Dft {
 }
 
 /// `(signals, step, length)` shows `[batch, time, parts]` as `[batch, frames, length, parts]`,
-/// with frames that start a step apart. Real signals may lack the last axis, as PyTorch exports them.
+/// with frames that start a step apart. Real signals may lack the last axis, as PyTorch exports
+/// them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Frames;
 

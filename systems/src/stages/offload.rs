@@ -135,8 +135,8 @@ pub(super) fn launch(
         in_turn(&plan.launches[first..range.end], recorder)
     };
     let submission = Submission { key, is_timed: progress.is_timed };
-    // SAFETY: the key has the plan and the address of each slot that it uses, which staging has made
-    // large enough. Constants stay where they are for as long as the session.
+    // SAFETY: the key has the plan and the address of each slot that it uses, which staging has
+    // made large enough. Constants stay where they are for as long as the session.
     let launched = unsafe { accelerator.launch(submission, &mut record)? };
     progress.elapsed = launched.elapsed;
     statistics.replays += u64::from(launched.is_replayed);

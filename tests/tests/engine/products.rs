@@ -177,7 +177,8 @@ fn a_row_does_not_depend_on_its_neighbours_or_on_the_threads() {
 fn convolutions_with_constant_filters_agree_with_direct_ones() {
     let mut random = fastrand::Rng::with_seed(1);
     for (case, isa) in InstructionSet::available().cycle().take(60).enumerate() {
-        // Every third case is 3 by 3 with stride 1, and one in five has taps that read only padding.
+        // Every third case is 3 by 3 with stride 1, and one in five has taps that read only
+        // padding.
         let is_square = case % 3 == 0;
         let mut pick = |usual: usize, range| if is_square { usual } else { random.usize(range) };
         let (taps, stride, groups) = ([pick(3, 1..4), pick(3, 1..4)], pick(1, 1..3), pick(1, 1..3));

@@ -53,8 +53,8 @@ unsafe fn map<S: Simd>(simd: S, patch: &Patch, function: impl Fn(Floats<S>) -> F
     }
 }
 
-/// Fills `$patch` with `$function` of the planes, in a loop of its own for each choice of those that
-/// repeat. The function that it stands in must have the contract of a [`Routine`].
+/// Fills `$patch` with `$function` of the planes, in a loop of its own for each choice of those
+/// that repeat. The function that it stands in must have the contract of a [`Routine`].
 macro_rules! by_repeats {
     ($S:ty, $simd:ident, $patch:ident, $function:expr, [$next:ident $(, $rest:ident)*] $($known:tt)*) => {
         if $next.repeats {

@@ -175,7 +175,8 @@ impl Packed {
         Ok(made)
     }
 
-    /// The same matrices in a form that can skip the depths that `runs` leave out, if there are any.
+    /// The same matrices in a form that can skip the depths that `runs` leave out, if there are
+    /// any.
     pub(crate) fn for_runs(self: &Arc<Self>, runs: &[Run]) -> Result<Arc<Self>> {
         let is_whole = runs.iter().map(|run| run.length).sum::<usize>() == self.sizes[1];
         if is_whole || !matches!(self.form, Form::Crossed(_)) {

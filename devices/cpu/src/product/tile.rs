@@ -110,8 +110,9 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
 }
 
 /// # Safety
-/// `finish` is over `result`, which has `ROWS` rows from `top` on, whose columns take exactly `VECTORS` vectors. Every run lies within
-/// the panel, and within `strip.left` from each of `rows`. A bias has a value for each column.
+/// `finish` is over `result`, which has `ROWS` rows from `top` on, whose columns take exactly
+/// `VECTORS` vectors. Every run lies within the panel, and within `strip.left` from each of `rows`.
+/// A bias has a value for each column.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: usize>(

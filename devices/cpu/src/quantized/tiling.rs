@@ -47,8 +47,8 @@ impl Tiling {
         resize.workers(self.blocks)
     }
 
-    /// Calls `work(state, rows, columns, part, scratch)` for each part of `result`, where `state` is
-    /// what `enter` made of those rows, and `scratch` is the worker's share of `workspace`.
+    /// Calls `work(state, rows, columns, part, scratch)` for each part of `result`, where `state`
+    /// is what `enter` made of those rows, and `scratch` is the worker's share of `workspace`.
     pub(super) fn run<T, B>(
         &self,
         stream: &dyn Stream,

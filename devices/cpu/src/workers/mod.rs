@@ -36,7 +36,8 @@ mod sync {
 /// every few milliseconds leaves its cores idle in between.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// After this much of the spin, a worker gives way: on a busy machine it may have its caller's core.
+/// After this much of the spin, a worker gives way: on a busy machine it may have its caller's
+/// core.
 const GREEDY_SPIN: Duration = Duration::from_micros(5);
 
 /// One bit each in a caller's record of the workers that it has.

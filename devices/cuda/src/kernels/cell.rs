@@ -1,4 +1,5 @@
-//! Recurrent layers: one product for the inputs of all time steps, then a product and a cell a step.
+//! Recurrent layers: one product for the inputs of all time steps, then a product and a cell a
+//! step.
 
 use stepwell_components::kernel::KernelMod;
 use stepwell_components::{Layout, Result};

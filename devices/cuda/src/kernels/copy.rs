@@ -108,7 +108,8 @@ pub(super) fn copy(
     Ok(())
 }
 
-/// Writes `bytes` to `target`. They are among the arguments, so a graph replays them like any others.
+/// Writes `bytes` to `target`. They are among the arguments, so a graph replays them like any
+/// others.
 pub(super) fn publish(recipe: &mut Recipe<'_, '_>, bytes: &[u8], target: &Region) -> Result {
     let (room, source) = PUBLISHERS[usize::from(bytes.len() > PUBLISHERS[0].0)];
     for (part, offset) in bytes.chunks(room).zip((target.offset..).step_by(room)) {

@@ -119,8 +119,8 @@ fn launch(
         numAttrs: overlaps.into(),
     };
     let mut argument = words.as_ptr().cast_mut().cast();
-    // SAFETY: the words are the kernel's `Args`, as its recipe wrote them, and point only to operands
-    // whose sizes have been checked.
+    // SAFETY: the words are the kernel's `Args`, as its recipe wrote them, and point only to
+    // operands whose sizes have been checked.
     unsafe { sys::cuLaunchKernelEx(&config, function.0, &raw mut argument, std::ptr::null_mut()) }
         .check()
 }

@@ -1,8 +1,8 @@
 //! Task sink: decides which launches become CUDA graphs.
 //!
 //! A plan that comes again at the same addresses gets a graph of its own, and then costs one call.
-//! A decoder has a new plan for each token, but always the same kernels. Such plans share one graph,
-//! which is given the arguments that changed. Anything else is issued kernel by kernel.
+//! A decoder has a new plan for each token, but always the same kernels. Such plans share one
+//! graph, which is given the arguments that changed. Anything else is issued kernel by kernel.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -46,7 +46,8 @@ impl Sink {
         Ok(Self { graphs, seen, hasher, launches: 0, capturing, context })
     }
 
-    /// Launches the graph of `key` if there is one, and returns whether its kernels check their data.
+    /// Launches the graph of `key` if there is one, and returns whether its kernels check their
+    /// data.
     pub(super) fn replay(&mut self, key: &[u64], stream: &Stream) -> Result<Option<bool>> {
         self.launches += 1;
         let kept = self.graphs.get_mut(&self.hasher.hash_one(key));

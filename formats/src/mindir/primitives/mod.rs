@@ -46,7 +46,8 @@ pub(super) fn register(reader: &mut MindirReader) {
     slices::register(table);
 }
 
-/// Adds rules to a reader. Each is for all the primitives in `names`, which has spaces between them.
+/// Adds rules to a reader. Each is for all the primitives in `names`, which has spaces between
+/// them.
 struct Table<'a>(&'a mut MindirReader);
 
 impl Table<'_> {

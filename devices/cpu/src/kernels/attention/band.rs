@@ -247,7 +247,8 @@ fn multiply<S: Simd, const VECTORS: usize>(
             let starts: [_; $height] = std::array::from_fn(|row| left.as_ptr().wrapping_add((top + row).min(rows - 1) * down));
             let (mut sums, mut line, mut at) = ([[splat(simd, 0.0); VECTORS]; $height], lines.as_ptr(), 0);
             for _ in 0..steps {
-                // SAFETY: there is a line for each step, and the assert covers each step of each row.
+                // SAFETY: there is a line for each step, and the assert covers each step of each
+                // row.
                 unsafe {
                     let mut factors = [splat(simd, 0.0); VECTORS];
                     for vector in 0..VECTORS {

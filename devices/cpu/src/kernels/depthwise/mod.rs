@@ -20,7 +20,8 @@ use crate::simd::{
     panel_vectors, read, splat,
 };
 
-/// The pixels of a line that are summed together. They share the weights, and their windows overlap.
+/// The pixels of a line that are summed together. They share the weights, and their windows
+/// overlap.
 const TILE: usize = 8;
 
 pub(super) fn plan(
@@ -193,7 +194,8 @@ impl Filter<'_> {
 struct Run {
     /// That vector of the line's first pixel.
     line: *const f32,
-    /// The first pixel that is read, which wraps if it is before the line, and the step to the next.
+    /// The first pixel that is read, which wraps if it is before the line, and the step to the
+    /// next.
     xs: (usize, usize),
     channels: usize,
     /// The first tap's weights, and the distance to the next.

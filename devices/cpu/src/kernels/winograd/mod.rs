@@ -198,7 +198,8 @@ impl Filter<'_> {
     }
 
     /// The weights called `name`, with one matrix for each of the `points`. Each of `maps(point)`
-    /// turns each run of `taps` into `channels` depths, and has a factor for each of its first taps.
+    /// turns each run of `taps` into `channels` depths, and has a factor for each of its first
+    /// taps.
     fn mapped(
         &self,
         name: &'static str,

@@ -10,8 +10,9 @@ use crate::product::Run;
 use crate::simd::{Floats, MAX_LANES, Simd, SimdBase, SimdFloat, SimdMask};
 use crate::simd::{for_each_vector, load, read, splat, store, write};
 
-/// The floats of a row: its thirds, a few numbers, and room for a list. As a constant, it lets one pointer serve
-/// a whole tile. As no multiple of a cache line, it makes the rows miss the cache at different steps.
+/// The floats of a row: its thirds, a few numbers, and room for a list. As a constant, it lets one
+/// pointer serve a whole tile. As no multiple of a cache line, it makes the rows miss the cache at
+/// different steps.
 pub(super) const ROW_FLOATS: usize = LIST + 3 * MOST_STEPS / 2 + MAX_LANES - 1;
 
 /// Where a row has its excess, negated.
@@ -188,7 +189,8 @@ impl Thirds {
     }
 
     /// A row's excess, the same without signs, the sum of the sizes of its elements, and that of
-    /// its terms with a column that has the `strengths`. Then the number of elements that are not zero.
+    /// its terms with a column that has the `strengths`. Then the number of elements that are not
+    /// zero.
     ///
     /// # Safety
     /// As for [`for_each_step`](Self::for_each_step).
