@@ -14,6 +14,9 @@ use stepwell_graph::ops::rules::broadcast_strides;
 use crate::commands::{Action, Grid, Writer};
 use crate::source::{Source, Variant};
 
+/// The most commands that one kernel is made of. Only a recurrent layer comes near.
+const MOST_STEPS: usize = 1 << 19;
+
 /// One of a task's operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -40,6 +43,11 @@ impl Region {
     pub(crate) fn whole(place: Place, info: &TensorInfo<'_>) -> Self {
         let (dtype, shape, strides) = (info.dtype, info.shape.into(), info.strides());
         Self { place, offset: 0, dtype, shape, strides }
+    }
+
+    /// One that is nowhere, of the same kind.
+    pub(crate) fn nowhere(&self) -> Self {
+        Self { place: Place::Nowhere, ..self.clone() }
     }
 
     /// The same memory, from element `first` on, read another way.
@@ -146,6 +154,10 @@ impl Args {
         self
     }
 
+    pub(crate) fn pointers<'a>(self, regions: impl IntoIterator<Item = &'a Region>) -> Self {
+        regions.into_iter().fold(self, Self::pointer)
+    }
+
     pub(crate) fn walk(mut self, walk: Walk) -> Self {
         self.0.push(Argument::Walk(Box::new(walk)));
         self
@@ -235,6 +247,7 @@ impl<'a> Recipe<'_, 'a> {
     ) -> Result {
         let fits = blocks[0] <= i32::MAX as usize && blocks[1] <= u16::MAX.into();
         ensure!(fits, Unsupported, "{blocks:?} blocks are more than a GPU can launch");
+        ensure!(self.steps.len() < MOST_STEPS, Unsupported, "it takes over {MOST_STEPS} launches");
         let rank = |argument: &Argument| match argument {
             Argument::Walk(walk) => walk.axes.len(),
             _ => 0,
@@ -255,7 +268,7 @@ impl<'a> Recipe<'_, 'a> {
         workspace: usize,
     ) -> Result {
         let workspace = self.scratch(DType::U8, &[workspace + crate::libraries::ALIGNMENT])?;
-        let args = operands.into_iter().chain([&workspace]).fold(Args::default(), Args::pointer);
+        let args = Args::default().pointers(operands).pointer(&workspace);
         self.push(action, 0, args);
         Ok(())
     }

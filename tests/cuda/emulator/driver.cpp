@@ -1,5 +1,5 @@
-// The driver. Work is held back until the host waits for some, so a missing wait gives wrong numbers.
-// Allocations are full of NaN, and end near a page that cannot be touched.
+// The driver. Work is held back until the host waits for some, so a missing wait gives wrong
+// numbers. Allocations are full of NaN, and end near a page that cannot be touched.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -22,14 +22,18 @@ struct Stream {
   void* last_node = nullptr;
 };
 
-struct Event { Graph* capture = nullptr; };
+struct Event {
+  Graph* capture = nullptr;
+};
 
 struct Function {
   void (*start)(const void*);
   size_t argument_bytes;
 };
 
-struct Launch { unsigned grid[3], block[3], shared; };
+struct Launch {
+  unsigned grid[3], block[3], shared;
+};
 
 namespace {
 
@@ -50,8 +54,12 @@ int drain() {
 }
 
 Work kernel(const Function* function, Launch launch, void** arguments) {
-  std::vector<uint64_t> words((uint64_t*)*arguments, (uint64_t*)*arguments + function->argument_bytes / 8);
-  return [=] { run_grid(launch.grid[0], launch.grid[1], launch.block[0], [&] { function->start(words.data()); }); };
+  std::vector<uint64_t> words((uint64_t*)*arguments,
+                              (uint64_t*)*arguments + function->argument_bytes / 8);
+  return [=] {
+    run_grid(launch.grid[0], launch.grid[1], launch.block[0],
+             [&] { function->start(words.data()); });
+  };
 }
 
 }  // namespace
@@ -59,7 +67,8 @@ Work kernel(const Function* function, Launch launch, void** arguments) {
 int enqueue(Stream* stream, Work work) {
   if (contexts == 0) return INVALID_CONTEXT;
   std::lock_guard lock(mutex);
-  if (!stream || !stream->capture) return held.push_back(work), held.size() > MOST_HELD ? drain() : 0;
+  if (!stream || !stream->capture)
+    return held.push_back(work), held.size() > MOST_HELD ? drain() : 0;
   stream->capture->push_back(work);
   stream->last_node = (void*)stream->capture->size();
   return 0;
@@ -82,7 +91,9 @@ API cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
 API cuStreamSynchronize() { return drain(); }
 API cuEventCreate(Event** event) { return *event = new Event, 0; }
 API cuEventDestroy_v2(Event* event) { return delete event, 0; }
-API cuEventRecord(Event* event, Stream* stream) { return event->capture = stream ? stream->capture : nullptr, 0; }
+API cuEventRecord(Event* event, Stream* stream) {
+  return event->capture = stream ? stream->capture : nullptr, 0;
+}
 API cuEventSynchronize() { return drain(); }
 API cuEventElapsedTime_v2(float* milliseconds) { return *milliseconds = 0.001, 0; }
 
@@ -97,8 +108,10 @@ API cuMemFreeHost(void* memory) { return drain(), free(memory), 0; }
 API cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
   return enqueue(stream, [=] { memcpy(to, from, bytes); });
 }
-API cuMemcpyDtoHAsync_v2(void*, const void*, size_t, Stream*) __attribute__((alias("cuMemcpyHtoDAsync_v2")));
-API cuMemcpyDtoDAsync_v2(void*, const void*, size_t, Stream*) __attribute__((alias("cuMemcpyHtoDAsync_v2")));
+API cuMemcpyDtoHAsync_v2(void*, const void*, size_t, Stream*)
+    __attribute__((alias("cuMemcpyHtoDAsync_v2")));
+API cuMemcpyDtoDAsync_v2(void*, const void*, size_t, Stream*)
+    __attribute__((alias("cuMemcpyHtoDAsync_v2")));
 
 API cuMemAllocAsync(char** memory, size_t bytes) {
   std::lock_guard lock(mutex);
@@ -129,15 +142,20 @@ API cuModuleLoadData(void** module, const uint64_t* image) {
 
 API cuModuleUnload() { return 0; }
 API cuModuleGetFunction(Function** function, void* module) {
-  *function = new Function{(void (*)(const void*))dlsym(module, "start"), *(size_t*)dlsym(module, "argument_bytes")};
+  *function = new Function{(void (*)(const void*))dlsym(module, "start"),
+                           *(size_t*)dlsym(module, "argument_bytes")};
   return 0;
 }
 
-struct Configuration { Launch launch; Stream* stream; };
+struct Configuration {
+  Launch launch;
+  Stream* stream;
+};
 
 API cuLaunchKernelEx(const Configuration* configuration, Function* function, void** arguments) {
   Launch launch = configuration->launch;
-  if (launch.grid[0] == 0 || launch.grid[1] == 0 || launch.block[0] - 1 >= 1024) return INVALID_VALUE;
+  if (launch.grid[0] == 0 || launch.grid[1] == 0 || launch.block[0] - 1 >= 1024)
+    return INVALID_VALUE;
   return enqueue(configuration->stream, kernel(function, launch, arguments));
 }
 
@@ -146,27 +164,39 @@ API cuStreamBeginCapture_v2(Stream* stream) {
   return stream->capture = new Graph, capturing.push_back(stream), 0;
 }
 
-API cuStreamGetCaptureInfo_v3(Stream* stream, int*, void*, void*, void*** nodes, void*, size_t* count) {
+API cuStreamGetCaptureInfo_v3(Stream* stream, int*, void*, void*, void*** nodes, void*,
+                              size_t* count) {
   return *nodes = &stream->last_node, *count = 1, 0;
 }
 
 API cuStreamEndCapture(Stream* stream, Graph** graph) {
   std::lock_guard lock(mutex);
   *graph = stream->capture;
-  for (Stream* member : capturing) member->capture = member->capture == *graph ? nullptr : member->capture;
+  for (Stream* member : capturing)
+    member->capture = member->capture == *graph ? nullptr : member->capture;
   std::erase_if(capturing, [](Stream* member) { return !member->capture; });
   return 0;
 }
 
-API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph) { return *executable = new Graph(*graph), 0; }
+API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph) {
+  return *executable = new Graph(*graph), 0;
+}
 API cuGraphDestroy(Graph* graph) { return delete graph, 0; }
 API cuGraphExecDestroy(Graph* graph) { return delete graph, 0; }
 API cuGraphLaunch(Graph* graph, Stream* stream) {
-  return enqueue(stream, [nodes = *graph] { for (const Work& node : nodes) node(); });
+  return enqueue(stream, [nodes = *graph] {
+    for (const Work& node : nodes) node();
+  });
 }
 
-struct Parameters { Function* function; Launch launch; void** arguments; };
+struct Parameters {
+  Function* function;
+  Launch launch;
+  void** arguments;
+};
 
 API cuGraphExecKernelNodeSetParams_v2(Graph* graph, size_t node, const Parameters* parameters) {
-  return graph->at(node - 1) = kernel(parameters->function, parameters->launch, parameters->arguments), 0;
+  return graph->at(node - 1) =
+             kernel(parameters->function, parameters->launch, parameters->arguments),
+                          0;
 }

@@ -12,4 +12,5 @@ struct Stream;
 int enqueue(Stream* stream, std::function<void()> work);
 
 // Calls `thread` once for each thread of each block of a grid.
-void run_grid(unsigned across, unsigned down, unsigned threads, const std::function<void()>& thread);
+void run_grid(unsigned across, unsigned down, unsigned threads,
+              const std::function<void()>& thread);

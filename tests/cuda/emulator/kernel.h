@@ -8,7 +8,9 @@
 #define __launch_bounds__(threads)
 #define __shared__ static
 
-struct Index { unsigned x, y; };
+struct Index {
+  unsigned x, y;
+};
 extern "C" Index threadIdx, blockIdx, blockDim, gridDim;
 extern "C" void __syncthreads(), __syncwarp();
 extern "C" unsigned long long exchange_bits(unsigned long long bits, int lanes);
@@ -21,7 +23,9 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int lanes) {
   return x;
 }
 
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 inline unsigned short to_bf16(float x) {
@@ -30,12 +34,36 @@ inline unsigned short to_bf16(float x) {
 }
 
 // <cmath> would take longer to compile than the kernel.
-#define ONE(name)                                              \
+#define ONE(name)                                               \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
-#define TWO(name)                                                          \
+#define TWO(name)                                                           \
   inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
   inline double name(double a, double b) { return __builtin_##name(a, b); }
-ONE(fabs) ONE(exp) ONE(expm1) ONE(log) ONE(log1p) ONE(sqrt) ONE(erf) ONE(erfc) ONE(floor) ONE(ceil)
-ONE(rint) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan) ONE(sinh) ONE(cosh) ONE(tanh)
-ONE(asinh) ONE(acosh) ONE(atanh) TWO(pow) TWO(fmod) TWO(fmax) TWO(copysign)
+ONE(fabs)
+ONE(exp)
+ONE(expm1)
+ONE(log)
+ONE(log1p)
+ONE(sqrt)
+ONE(erf)
+ONE(erfc)
+ONE(floor)
+ONE(ceil)
+ONE(rint)
+ONE(sin)
+ONE(cos)
+ONE(tan)
+ONE(asin)
+ONE(acos)
+ONE(atan)
+ONE(sinh)
+ONE(cosh)
+ONE(tanh)
+ONE(asinh)
+ONE(acosh)
+ONE(atanh)
+TWO(pow)
+TWO(fmod)
+TWO(fmax)
+TWO(copysign)

@@ -8,8 +8,12 @@
 
 #include "emulator.h"
 
-struct Index { unsigned x, y; };
-extern "C" { Index threadIdx, blockIdx, blockDim, gridDim; }
+struct Index {
+  unsigned x, y;
+};
+extern "C" {
+Index threadIdx, blockIdx, blockDim, gridDim;
+}
 
 namespace {
 
@@ -49,7 +53,8 @@ void serve() {
   for (Thread& own = threads[threadIdx.x];; own.is_running = false) {
     pass(own.resumption, scheduler);
     (*kernel)();
-    for (Barrier* barrier : {&block, &warps[threadIdx.x / WARP]}) barrier->members--, barrier->open_if_full();
+    for (Barrier* barrier : {&block, &warps[threadIdx.x / WARP]})
+      barrier->members--, barrier->open_if_full();
   }
 }
 
@@ -64,7 +69,8 @@ void serve() {
 
 void run_block() {
   block = {blockDim.x, 0, 0};
-  for (unsigned first = 0; first < blockDim.x; first += WARP) warps[first / WARP] = {std::min(WARP, blockDim.x - first), 0, 0};
+  for (unsigned first = 0; first < blockDim.x; first += WARP)
+    warps[first / WARP] = {std::min(WARP, blockDim.x - first), 0, 0};
   for (unsigned number = 0; number < blockDim.x; number++) threads[number].is_running = true;
   while (block.members > 0) {
     for (unsigned number = 0; number < blockDim.x; number++) {

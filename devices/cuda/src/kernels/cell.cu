@@ -5,7 +5,7 @@ typedef Result T;
 typedef Wide<T> W;
 
 // A GRU that resets its state ahead of the last product takes two launches: `RESET`, then `GRU`.
-enum Cell { PLAIN, RESET, GRU, GRU_RESET_AFTER, LSTM, COUPLED_LSTM };
+enum Update { PLAIN, RESET, GRU, GRU_RESET_AFTER, LSTM, COUPLED_LSTM };
 
 // An input that may be a scalar, which then has a step of 0.
 template <class E> struct Spread {
@@ -37,31 +37,43 @@ struct Activation {
 
 struct Args {
   Fault fault;
-  i64 cell, batch, hidden, width, step, time;
+  i64 batch, hidden, width, time;
   f64 clip;
   Activation activations[3];
-  // The products with the input and with the state, and that with a GRU's state once it is reset.
-  const T *given, *recalled, *candidates;
   Spread<T> bias, peepholes;
   Spread<Length> lengths;
-  T *states, *memories, *shown;
+  // The products with the state, and with a GRU's state once it is reset.
+  const T *recalled, *candidates;
+  T *states, *memories;
+  // This step's product with the input, and its output.
+  const T* given;
+  T* shown;
+  i64 update, step;
 };
 
 KERNEL(256) {
-  i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x, row = index / args.hidden, unit = index % args.hidden;
+  i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x, row = index / args.hidden,
+      unit = index % args.hidden;
   if (row >= args.batch) return;
   i64 length = args.lengths[row];
-  if (length < 0 || (length > args.time && args.lengths.step != 0)) args.fault.report(TOO_LONG, length, args.time);
+  if (length < 0 || (length > args.time && args.lengths.step != 0))
+    args.fault.report(TOO_LONG, length, args.time);
 
   auto at = [&](int gate) { return gate * args.hidden + unit; };
-  auto given = [&](int gate) { return widen(args.given[row * args.width + at(gate)]) + args.bias[at(gate)]; };
+  auto given = [&](int gate) {
+    return widen(args.given[row * args.width + at(gate)]) + args.bias[at(gate)];
+  };
   auto bias = [&](int gate) { return args.bias[args.width + at(gate)]; };
-  auto recalled = [&](int gate) { return widen(args.recalled[row * args.width + at(gate)]) + bias(gate); };
-  auto open = [&](int which, W x) { return args.activations[which](clamp<W>(x, -args.clip, args.clip)); };
+  auto recalled = [&](int gate) {
+    return widen(args.recalled[row * args.width + at(gate)]) + bias(gate);
+  };
+  auto open = [&](int which, W x) {
+    return args.activations[which](clamp<W>(x, -args.clip, args.clip));
+  };
   auto both = [&](int gate) { return given(gate) + recalled(gate); };
 
   W state = widen(args.states[index]);
-  if (args.cell == RESET) {
+  if (args.update == RESET) {
     args.shown[index] = narrow<T>(open(0, both(1)) * state);
     return;
   }
@@ -69,11 +81,12 @@ KERNEL(256) {
     args.shown[index] = narrow<T>(0);
     return;
   }
-  if (args.cell == PLAIN) {
+  if (args.update == PLAIN) {
     state = open(0, both(0));
-  } else if (args.cell == GRU || args.cell == GRU_RESET_AFTER) {
+  } else if (args.update == GRU || args.update == GRU_RESET_AFTER) {
     W update = open(0, both(0));
-    W reset = args.cell == GRU ? widen(args.candidates[index]) + bias(2) : open(0, both(1)) * recalled(2);
+    W reset = args.update == GRU ? widen(args.candidates[index]) + bias(2)
+                                 : open(0, both(1)) * recalled(2);
     state = (1 - update) * open(1, given(2) + reset) + update * state;
   } else {
     W memory = widen(args.memories[index]);
@@ -81,7 +94,7 @@ KERNEL(256) {
       W peephole = args.peepholes[at(number)];
       return open(0, both(number) + (peephole == 0 ? 0 : peephole * memory));
     };
-    W input = gate(0), kept = args.cell == COUPLED_LSTM ? 1 - input : gate(2);
+    W input = gate(0), kept = args.update == COUPLED_LSTM ? 1 - input : gate(2);
     memory = kept * memory + input * open(1, both(3));
     state = gate(1) * args.activations[2](memory);
     args.memories[index] = narrow<T>(memory);

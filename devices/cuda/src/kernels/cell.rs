@@ -1,5 +1,4 @@
-//! Recurrent layers: one product for the inputs of all time steps, then a product and a cell a
-//! step.
+//! Recurrent layers: one product for the inputs of all time steps, then a product and a cell each.
 
 use stepwell_components::kernel::KernelMod;
 use stepwell_components::{Layout, Result};
@@ -10,11 +9,31 @@ use super::THREADS;
 use super::formula::{Formula, Map, Operands};
 use super::product::Multiplier;
 use crate::Precision;
-use crate::recipe::{self, Args, Place, Recipe, Region};
+use crate::recipe::{self, Args, Recipe, Region};
 use crate::source::Source;
 
-/// The `Cell` of `cell.cu` that only resets a GRU's state.
-const RESET: usize = 1;
+/// What one launch of `cell.cu` does.
+#[derive(Clone, Copy, PartialEq)]
+enum Update {
+    Plain,
+    Reset,
+    Gru,
+    GruResetAfter,
+    Lstm,
+    CoupledLstm,
+}
+
+impl Update {
+    fn of(cell: Cell) -> Self {
+        match cell {
+            Cell::Plain => Self::Plain,
+            Cell::Gru { reset_after: false } => Self::Gru,
+            Cell::Gru { reset_after: true } => Self::GruResetAfter,
+            Cell::Lstm { coupled: false } => Self::Lstm,
+            Cell::Lstm { coupled: true } => Self::CoupledLstm,
+        }
+    }
+}
 
 struct Layer {
     op: Recurrent,
@@ -55,85 +74,89 @@ fn add_activation(args: Args, activation: &Activation) -> Args {
 }
 
 /// Adds a `Spread` of `input` from element `first` on.
-fn add_spread(args: Args, (input, first): (Region, usize)) -> Args {
+fn add_spread(args: Args, input: &Region, first: usize) -> Args {
     let step = usize::from(!input.shape.is_empty());
     args.pointer(&input.dense(first * step, &[])).numbers([step])
 }
 
+/// What the passes over the sequence write.
+struct Results {
+    sequence: Region,
+    states: Region,
+    memories: Region,
+    /// See `Args` in `cell.cu`.
+    given: Region,
+    recalled: Region,
+    candidates: Region,
+}
+
 impl Layer {
     fn plan(&self, recipe: &mut Recipe<'_, '_>) -> Result {
-        let (op, [x, w, r]) = (&self.op, [0, 1, 2].map(|index| recipe.dense_input(index)));
-        let ([time, batch, depth], [width, hidden]) =
-            ([0, 1, 2].map(|axis| x.shape[axis]), [1, 2].map(|axis| r.shape[axis]));
-        let (sequence, size, passes) =
-            (recipe.output(0, Layout::DENSE), batch * hidden, op.direction.passes());
-        let nowhere = Region { place: Place::Nowhere, ..x.dense(0, &[]) };
-        let mut carried = [nowhere.clone(), nowhere.clone()];
-        for (number, result) in
-            carried.iter_mut().enumerate().take(1 + usize::from(op.cell.has_memory()))
-        {
-            let initial = recipe.input(5 + number);
-            *result = recipe.output(1 + number, Layout::DENSE);
-            self.spread.launch(recipe, &Operands::new(result, &[initial]))?;
-        }
-        let given = recipe.scratch(x.dtype, &[time * batch, width])?;
-        let recalled = recipe.scratch(x.dtype, &[batch, width])?;
-        let candidates = recipe.scratch(x.dtype, &[batch, hidden])?;
-        let cell = match op.cell {
-            Cell::Plain => 0,
-            Cell::Gru { reset_after } => 2 + usize::from(reset_after),
-            Cell::Lstm { coupled } => 4 + usize::from(coupled),
+        let (x, width) = (recipe.dense_input(0), recipe.resize.input(2).shape[1]);
+        let states = self.start(recipe, 0)?;
+        let (time, batch, hidden) = (x.shape[0], x.shape[1], states.shape[2]);
+        let results = Results {
+            sequence: recipe.output(0, Layout::DENSE),
+            memories: if self.op.cell.has_memory() { self.start(recipe, 1)? } else { x.nowhere() },
+            states,
+            given: recipe.scratch(x.dtype, &[time * batch, width])?,
+            recalled: recipe.scratch(x.dtype, &[batch, width])?,
+            candidates: recipe.scratch(x.dtype, &[batch, hidden])?,
         };
+        let passes = if time > 0 { self.op.direction.passes() } else { 0 };
+        (0..passes).try_for_each(|pass| self.pass(recipe, &results, pass))
+    }
 
-        for (pass, activations) in
-            op.activations.chunks(op.cell.activations().len()).enumerate().filter(|_| time > 0)
-        {
-            let [states, memories] =
-                carried.each_ref().map(|all| all.dense(pass * size, &[batch, hidden]));
-            let weights = w.part(pass * width * depth, &[depth, width], &[1, depth]);
-            self.multiplier.multiply(
-                recipe,
-                [&x.dense(0, &[time * batch, depth]), &weights, &given],
-                None,
-            )?;
-            // The columns of the state's weights from `first` on.
-            let recall = |recipe: &mut Recipe<'_, '_>, from: &Region, first: usize, to: &Region| {
-                let weights =
-                    r.part((pass * width + first) * hidden, &[hidden, width - first], &[1, hidden]);
-                self.multiplier.multiply(recipe, [from, &weights, to], None)
+    /// Fills the output of the states, or of the memories, with their initial values.
+    fn start(&self, recipe: &mut Recipe<'_, '_>, number: usize) -> Result<Region> {
+        let (initial, result) =
+            (recipe.input(5 + number), recipe.output(1 + number, Layout::DENSE));
+        self.spread.launch(recipe, &Operands::new(&result, &[initial])).map(|()| result)
+    }
+
+    fn pass(&self, recipe: &mut Recipe<'_, '_>, results: &Results, pass: usize) -> Result {
+        let Results { sequence, given, recalled, candidates, .. } = results;
+        let [time, passes, batch, hidden] = [0, 1, 2, 3].map(|axis| sequence.shape[axis]);
+        let (op, x, width, size) =
+            (&self.op, recipe.dense_input(0), given.shape[1], batch * hidden);
+        let states = results.states.dense(pass * size, &[batch, hidden]);
+        let memories = results.memories.dense(pass * size, &[batch, hidden]);
+        // By the pass's weights in input `index`, for its gates from column `first` on.
+        let multiply = |recipe: &mut Recipe<'_, '_>, [from, to]: [&Region; 2], index, first| {
+            let (depth, start) = (from.shape[1], pass * width + first);
+            let weights =
+                recipe.dense_input(index).part(start * depth, &[depth, width - first], &[1, depth]);
+            self.multiplier.multiply(recipe, [from, &weights, to], None)
+        };
+        multiply(recipe, [&x.dense(0, &[time * batch, x.shape[2]]), given], 1, 0)?;
+
+        let activations = op.activations.chunks(op.cell.activations().len()).nth(pass);
+        let activations = activations.unwrap_or_default().iter().cycle().take(3);
+        let mut shared = Args::default().fault(true).numbers([batch, hidden, width, time]);
+        shared = activations.fold(shared.real(op.clip), add_activation);
+        shared = add_spread(shared, &recipe.dense_input(3), pass * 2 * width);
+        shared = match op.cell.has_memory() {
+            true => add_spread(shared, &recipe.dense_input(7), pass * 3 * hidden),
+            false => shared.numbers([0, 0]),
+        };
+        shared = add_spread(shared, &recipe.dense_input(4), 0);
+        shared = shared.pointers([recalled, candidates, &states, &memories]);
+
+        let is_reversed = op.direction == Direction::Reverse || pass == 1;
+        for step in (0..time).map(|step| if is_reversed { time - 1 - step } else { step }) {
+            let shown = sequence.dense((step * passes + pass) * size, &[batch, hidden]);
+            let launch = |recipe: &mut Recipe<'_, '_>, update: Update| {
+                let args =
+                    shared.clone().pointers([&given.dense(step * batch * width, &[]), &shown]);
+                let grid = ([size.div_ceil(THREADS), 1], THREADS);
+                recipe.launch(self.source, grid, args.numbers([update as usize, step]))
             };
-            let peepholes =
-                if op.cell.has_memory() { recipe.dense_input(7) } else { nowhere.clone() };
-            let spreads = [
-                (recipe.dense_input(3), pass * 2 * width),
-                (peepholes, pass * 3 * hidden),
-                (recipe.dense_input(4), 0),
-            ];
-            let is_reversed = op.direction == Direction::Reverse || pass == 1;
-            for step in (0..time).map(|step| if is_reversed { time - 1 - step } else { step }) {
-                let shown = sequence.dense((step * passes + pass) * size, &[batch, hidden]);
-                let advance = |recipe: &mut Recipe<'_, '_>, cell: usize| {
-                    let args = Args::default()
-                        .fault(true)
-                        .numbers([cell, batch, hidden, width, step, time]);
-                    let args =
-                        activations.iter().cycle().take(3).fold(args.real(op.clip), add_activation);
-                    let products =
-                        [&given.dense(step * batch * width, &[]), &recalled, &candidates];
-                    let args = spreads
-                        .clone()
-                        .into_iter()
-                        .fold(products.into_iter().fold(args, Args::pointer), add_spread);
-                    let args = [&states, &memories, &shown].into_iter().fold(args, Args::pointer);
-                    recipe.launch(self.source, ([size.div_ceil(THREADS), 1], THREADS), args)
-                };
-                recall(recipe, &states, 0, &recalled)?;
-                if op.cell == (Cell::Gru { reset_after: false }) {
-                    advance(recipe, RESET)?;
-                    recall(recipe, &shown, 2 * hidden, &candidates)?;
-                }
-                advance(recipe, cell)?;
+            multiply(recipe, [&states, recalled], 2, 0)?;
+            if Update::of(op.cell) == Update::Gru {
+                launch(recipe, Update::Reset)?;
+                multiply(recipe, [&shown, candidates], 2, 2 * hidden)?;
             }
+            launch(recipe, Update::of(op.cell))?;
         }
         Ok(())
     }

@@ -10,11 +10,17 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 
 // A kernel may start while the one before it ends. It must touch no tensor until this returns.
 INLINE void await_inputs() {
@@ -25,12 +31,12 @@ INLINE void await_inputs() {
 }
 
 // Opens the body of the kernel, whose blocks have at most so many threads, and which sees `args`.
-#define KERNEL(threads)                                                                   \
-  INLINE void body(const Args& args);                                                     \
+#define KERNEL(threads)                                                                          \
+  INLINE void body(const Args& args);                                                            \
   extern "C" __global__ void __launch_bounds__(threads) run(const __grid_constant__ Args args) { \
-    await_inputs();                                                                       \
-    body(args);                                                                           \
-  }                                                                                       \
+    await_inputs();                                                                              \
+    body(args);                                                                                  \
+  }                                                                                              \
   INLINE void body(const Args& args)
 
 template <class A, class B> constexpr bool is_same = false;
@@ -38,9 +44,15 @@ template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_real = is_same<T, f32> || is_same<T, f64>;
 
 // The type that arithmetic on `T` is done in.
-template <class T> struct Widened { typedef T Type; };
-template <> struct Widened<f16> { typedef f32 Type; };
-template <> struct Widened<bf16> { typedef f32 Type; };
+template <class T> struct Widened {
+  typedef T Type;
+};
+template <> struct Widened<f16> {
+  typedef f32 Type;
+};
+template <> struct Widened<bf16> {
+  typedef f32 Type;
+};
 template <class T> using Wide = typename Widened<T>::Type;
 
 template <class T> INLINE T widen(T x) { return x; }
@@ -64,15 +76,21 @@ template <> INLINE bf16 narrow<bf16>(f32 x) {
 }
 
 template <class T> INLINE T highest() {
-  if constexpr (is_real<T>) return __uint_as_float(0x7f800000);
-  else if constexpr (T(-1) < T(1) && T(-1) != T(0)) return T((1ull << (8 * sizeof(T) - 1)) - 1);
-  else return T(-1);
+  if constexpr (is_real<T>)
+    return __uint_as_float(0x7f800000);
+  else if constexpr (T(-1) < T(1) && T(-1) != T(0))
+    return T((1ull << (8 * sizeof(T) - 1)) - 1);
+  else
+    return T(-1);
 }
 
 template <class T> INLINE T lowest() {
-  if constexpr (is_real<T>) return -highest<T>();
-  else if constexpr (is_same<T, bool>) return false;
-  else return T(~highest<T>());
+  if constexpr (is_real<T>)
+    return -highest<T>();
+  else if constexpr (is_same<T, bool>)
+    return false;
+  else
+    return T(~highest<T>());
 }
 
 // Floats truncate and saturate on the way to integers, and NaN gives 0.
@@ -87,13 +105,22 @@ template <class To, class From> INLINE To cast(From x) {
 
 // Integers wrap around, and the larger or smaller of a NaN and a number is NaN.
 template <class T> INLINE T Add(T a, T b) {
-  if constexpr (is_real<T>) return a + b; else return T((u64)a + (u64)b);
+  if constexpr (is_real<T>)
+    return a + b;
+  else
+    return T((u64)a + (u64)b);
 }
 template <class T> INLINE T Sub(T a, T b) {
-  if constexpr (is_real<T>) return a - b; else return T((u64)a - (u64)b);
+  if constexpr (is_real<T>)
+    return a - b;
+  else
+    return T((u64)a - (u64)b);
 }
 template <class T> INLINE T Mul(T a, T b) {
-  if constexpr (is_real<T>) return a * b; else return T((u64)a * (u64)b);
+  if constexpr (is_real<T>)
+    return a * b;
+  else
+    return T((u64)a * (u64)b);
 }
 template <class T> INLINE T Max(T a, T b) { return a < b || b != b ? b : a; }
 template <class T> INLINE T Min(T a, T b) { return b < a || b != b ? b : a; }
@@ -114,16 +141,22 @@ struct Divisor {
 // past its rank are 0.
 template <int N> struct Walk {
   i64 rank;
-  struct { Divisor length; i64 strides[N]; } axes[RANK];
+  struct {
+    Divisor length;
+    i64 strides[N];
+  } axes[RANK];
 
   // Finds element number `index` of each operand.
   INLINE void locate(u64 index, i64 (&at)[N]) const {
-    UNROLL for (int operand = 0; operand < N; operand++) at[operand] = 0;
-    UNROLL for (int axis = 0; axis < RANK; axis++) {
+    UNROLL
+    for (int operand = 0; operand < N; operand++) at[operand] = 0;
+    UNROLL
+    for (int axis = 0; axis < RANK; axis++) {
       bool is_last = axis + 1 == RANK || axis + 1 >= (int)rank;
       u64 outer = is_last ? 0 : axes[axis].length.into(index);
       i64 position = index - outer * axes[axis].length.size;
-      UNROLL for (int operand = 0; operand < N; operand++) {
+      UNROLL
+      for (int operand = 0; operand < N; operand++) {
         at[operand] += position * axes[axis].strides[operand];
       }
       if (is_last) break;
@@ -167,11 +200,16 @@ template <class T> INLINE T exchange(T x, int lanes) { return __shfl_xor_sync(~0
 
 // Combines the `x` of each so many lanes of a warp, and gives each the result.
 template <int LANES = WARP, class T, class Combine> INLINE T across_warp(T x, Combine combine) {
-  UNROLL for (int lanes = LANES / 2; lanes > 0; lanes /= 2) x = combine(x, exchange(x, lanes));
+  UNROLL
+  for (int lanes = LANES / 2; lanes > 0; lanes /= 2) x = combine(x, exchange(x, lanes));
   return x;
 }
 
-struct Sum { template <class T> INLINE T operator()(T a, T b) const { return a + b; } };
+struct Sum {
+  template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+};
 
 // It passes over NaN.
-struct Peak { template <class T> INLINE T operator()(T a, T b) const { return fmax(a, b); } };
+struct Peak {
+  template <class T> INLINE T operator()(T a, T b) const { return fmax(a, b); }
+};

@@ -11,7 +11,7 @@ use super::head::Head;
 use crate::Precision;
 use crate::commands::Action;
 use crate::libraries::Convolution;
-use crate::recipe::{Place, Recipe, Region};
+use crate::recipe::{Recipe, Region};
 
 pub(super) struct Forward(pub Precision, pub Conv);
 
@@ -87,17 +87,13 @@ fn with_spatial(shape: &[usize], sizes: impl Iterator<Item = usize>) -> Dims {
     shape[..2].iter().copied().chain(sizes).collect()
 }
 
-fn zeros(like: &Region) -> Region {
-    Region { place: Place::Nowhere, ..like.clone() }
-}
-
 /// Writes the sums of no terms.
 fn clear(recipe: &mut Recipe<'_, '_>, result: &Region) -> Result {
     let side = || Side(0, result.strides.clone());
     copy(
         recipe,
         [Piece { input: 0, shape: result.shape.clone(), from: side(), to: side() }],
-        |_| zeros(result),
+        |_| result.nowhere(),
         result,
     )
 }
@@ -122,7 +118,7 @@ fn shift(
         [&from.shape, &to.shape],
         [from.strides.clone(), to.strides.clone()],
     )?;
-    copy(recipe, pieces, |input| if input == 0 { from.clone() } else { zeros(from) }, to)
+    copy(recipe, pieces, |input| if input == 0 { from.clone() } else { from.nowhere() }, to)
 }
 
 /// Calls cuDNN, which applies no tail.

@@ -136,7 +136,7 @@ impl<'a> Operands<'a> {
 
     fn add_with(&self, args: Args, checks: bool, walk: Walk) -> Args {
         let args = self.scalars.into_iter().fold(args.fault(checks), Args::bits);
-        self.all().fold(args, Args::pointer).walk(walk)
+        args.pointers(self.all()).walk(walk)
     }
 
     /// Adds the `Operands` of a tail.

@@ -26,14 +26,17 @@ template <class Combine> INLINE W across_block(W x, W identity, Combine combine)
 KERNEL(1024) {
   u64 first = (u64)blockIdx.x * args.length;
   auto for_each = [&](auto visit) {
-    for (i64 at = threadIdx.x; at < args.length; at += blockDim.x) visit(first + at, widen(args.input[first + at]));
+    for (i64 at = threadIdx.x; at < args.length; at += blockDim.x)
+      visit(first + at, widen(args.input[first + at]));
   };
   auto sum_of = [&](auto term) {
     W sum = 0;
     for_each([&](u64, W x) { sum += term(x); });
     return across_block(sum, 0, Sum());
   };
-  auto give = [&](auto result) { for_each([&](u64 index, W x) { finish(args.operands, index, result(x)); }); };
+  auto give = [&](auto result) {
+    for_each([&](u64 index, W x) { finish(args.operands, index, result(x)); });
+  };
 
   if constexpr (Kind(KIND) == LAYER_NORM || Kind(KIND) == RMS_NORM) {
     W mean = Kind(KIND) == LAYER_NORM ? sum_of([](W x) { return x; }) / args.length : 0;

@@ -1,5 +1,5 @@
-// Applies the formula to each element, four of a row to a thread. The result has no gaps, and may lie
-// where an input does.
+// Applies the formula to each element, four of a row to a thread. The result has no gaps, and may
+// lie where an input does.
 
 struct Args {
   u64 rows, length;
@@ -18,7 +18,8 @@ KERNEL(256) {
 
   Quad<Result> results;
   auto compute = [&](auto... quads) {
-    UNROLL for (int at = 0; at < QUAD; at++, here.advance()) {
+    UNROLL
+    for (int at = 0; at < QUAD; at++, here.advance()) {
       if (at < count) results.of[at] = narrow<Result>(formula(here, 0, widen(quads.of[at])...));
     }
   };
@@ -26,6 +27,8 @@ KERNEL(256) {
   if (count == QUAD && Quad<Result>::fits(target)) {
     *(Quad<Result>*)target = results;
   } else {
-    UNROLL for (int at = 0; at < QUAD; at++) if (at < count) target[at] = results.of[at];
+    UNROLL
+    for (int at = 0; at < QUAD; at++)
+      if (at < count) target[at] = results.of[at];
   }
 }

@@ -10,7 +10,7 @@ use stepwell_graph::{Backend, KernelRequest};
 
 use super::formula::{Formula, Map, Operands};
 use super::{bits_of, supported};
-use crate::recipe::{self, Place, Recipe, Region};
+use crate::recipe::{self, Recipe, Region};
 
 pub(super) fn register(backend: &mut Backend) {
     let (a, b) = (Term::Input(0), Term::Input(1));
@@ -73,7 +73,7 @@ fn elementwise(formula: &Formula) -> KernelMod {
 
 /// An input without memory, whose offset at each element is a sum of its coordinates.
 fn coordinates(result: &Region, strides: &[usize]) -> Region {
-    Region { place: Place::Nowhere, ..result.part(0, &result.shape, strides) }
+    result.part(0, &result.shape, strides).nowhere()
 }
 
 /// Reads input 0 along one axis at the indices in input 1.

@@ -4,7 +4,9 @@ typedef Wide<T> W;
 
 enum Pooling { MAX, MEAN, PADDED_MEAN, SUM };
 
-struct Window { i64 input, output, taps, stride, dilation, before, after, pitch; };
+struct Window {
+  i64 input, output, taps, stride, dilation, before, after, pitch;
+};
 
 struct Args {
   const T* input;
@@ -31,7 +33,8 @@ KERNEL(256) {
   u64 index = (u64)blockIdx.x * blockDim.x + threadIdx.x, rest = index;
   if (index >= args.count) return;
   i64 offset = 0, counts[3], steps[3], divisor = 1;
-  UNROLL for (int axis = 2; axis >= 0; axis--) {
+  UNROLL
+  for (int axis = 2; axis >= 0; axis--) {
     const Window& window = args.windows[axis];
     i64 position = rest % window.output;
     rest /= window.output;
@@ -39,7 +42,8 @@ KERNEL(256) {
     offset += inside.first * window.pitch;
     counts[axis] = inside.count, steps[axis] = window.dilation * window.pitch;
     if (Pooling(POOLING) == MEAN) divisor *= inside.count;
-    if (Pooling(POOLING) == PADDED_MEAN) divisor *= Taps(window, position, -window.before, window.input + window.after).count;
+    if (Pooling(POOLING) == PADDED_MEAN)
+      divisor *= Taps(window, position, -window.before, window.input + window.after).count;
   }
   offset += args.planes.offset(rest);
   W result = Pooling(POOLING) == MAX ? lowest<W>() : 0;

@@ -25,34 +25,44 @@ struct Args {
 
 INLINE void load(W (&to)[QUAD], const T* from) {
   Quad<T> quad = *(const Quad<T>*)from;
-  UNROLL for (int at = 0; at < QUAD; at++) to[at] = widen(quad.of[at]);
+  UNROLL
+  for (int at = 0; at < QUAD; at++) to[at] = widen(quad.of[at]);
 }
 
 // Adds this thread's share of the depth to `sums`. Rows and columns past the end repeat the last.
-template <Reading READING>
-INLINE void accumulate(const Args& args, const T* a, const T* b, i64 top, i64 left, W (&sums)[ROWS * QUAD]) {
+template <Reading READING> INLINE void accumulate(const Args& args, const T* a, const T* b, i64 top,
+                                                  i64 left, W (&sums)[ROWS * QUAD]) {
   auto row = [&](int at) { return a + Min(top + at, args.rows - 1) * args.a.down; };
   auto column = [&](int at) { return b + Min(left + at, args.columns - 1) * args.b.across; };
-  _Pragma("unroll 2")
+  UNROLL_BY(2)
   for (i64 k = threadIdx.x / GROUPS * QUAD; k < args.depth; k += blockDim.x / GROUPS * QUAD) {
     W lefts[ROWS][QUAD], rights[QUAD][QUAD];
-    UNROLL for (int at = 0; at < QUAD; at++) {
-      if (READING == ALONG_ROWS) load(rights[at], b + Min(left, args.columns - QUAD) + (k + at) * args.b.down);
+    UNROLL
+    for (int at = 0; at < QUAD; at++) {
+      if (READING == ALONG_ROWS)
+        load(rights[at], b + Min(left, args.columns - QUAD) + (k + at) * args.b.down);
       if (READING == DOWN_COLUMNS) load(rights[at], column(at) + k);
-      UNROLL for (int c = 0; c < QUAD && READING == ONE_BY_ONE; c++) {
+      UNROLL
+      for (int c = 0; c < QUAD && READING == ONE_BY_ONE; c++) {
         rights[at][c] = k + at < args.depth ? widen(column(c)[(k + at) * args.b.down]) : 0;
       }
     }
-    UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
       if (READING != ONE_BY_ONE) load(lefts[r], row(r) + k);
-      UNROLL for (int at = 0; at < QUAD && READING == ONE_BY_ONE; at++) {
+      UNROLL
+      for (int at = 0; at < QUAD && READING == ONE_BY_ONE; at++) {
         lefts[r][at] = k + at < args.depth ? widen(row(r)[(k + at) * args.a.across]) : 0;
       }
     }
-    UNROLL for (int at = 0; at < QUAD; at++) {
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        UNROLL for (int c = 0; c < QUAD; c++) {
-          sums[r * QUAD + c] += lefts[r][at] * (READING == DOWN_COLUMNS ? rights[c][at] : rights[at][c]);
+    UNROLL
+    for (int at = 0; at < QUAD; at++) {
+      UNROLL
+      for (int r = 0; r < ROWS; r++) {
+        UNROLL
+        for (int c = 0; c < QUAD; c++) {
+          sums[r * QUAD + c] +=
+              lefts[r][at] * (READING == DOWN_COLUMNS ? rights[c][at] : rights[at][c]);
         }
       }
     }
@@ -62,35 +72,43 @@ INLINE void accumulate(const Args& args, const T* a, const T* b, i64 top, i64 le
 KERNEL(MOST_THREADS) {
   u32 across = (args.columns + COLUMNS - 1) / COLUMNS, down = (args.rows + ROWS - 1) / ROWS;
   u64 matrix = blockIdx.x / across / down;
-  i64 top = (i64)(blockIdx.x / across % down) * ROWS, left = (i64)(blockIdx.x % across) * COLUMNS, at[2];
+  i64 top = (i64)(blockIdx.x / across % down) * ROWS, left = (i64)(blockIdx.x % across) * COLUMNS,
+      at[2];
   args.matrices.locate(matrix, at);
   const T *a = args.a.data + at[0], *b = args.b.data + at[1];
 
   W sums[ROWS * QUAD] = {};
   i64 own = left + threadIdx.x % GROUPS * QUAD;
   bool is_aligned = Quad<T>::fits(a) && Quad<T>::fits(b);
-  if (is_aligned && args.reading == ALONG_ROWS) accumulate<ALONG_ROWS>(args, a, b, top, own, sums);
-  else if (is_aligned && args.reading == DOWN_COLUMNS) accumulate<DOWN_COLUMNS>(args, a, b, top, own, sums);
-  else accumulate<ONE_BY_ONE>(args, a, b, top, own, sums);
+  if (is_aligned && args.reading == ALONG_ROWS)
+    accumulate<ALONG_ROWS>(args, a, b, top, own, sums);
+  else if (is_aligned && args.reading == DOWN_COLUMNS)
+    accumulate<DOWN_COLUMNS>(args, a, b, top, own, sums);
+  else
+    accumulate<ONE_BY_ONE>(args, a, b, top, own, sums);
 
   // Each exchange halves a thread's rows. Lane `n` ends with elements `4n` to `4n + 3` of the tile.
-  UNROLL for (int half = WARP / 2; half >= QUAD; half /= 2) {
+  UNROLL
+  for (int half = WARP / 2; half >= QUAD; half /= 2) {
     bool is_upper = threadIdx.x & half;
-    UNROLL for (int index = 0; index < WARP / 2; index++) {
+    UNROLL
+    for (int index = 0; index < WARP / 2; index++) {
       if (index >= half) break;
       W low = sums[index], high = sums[index + half];
       sums[index] = (is_upper ? high : low) + exchange(is_upper ? low : high, half);
     }
   }
   __shared__ W shares[MOST_THREADS * QUAD];
-  UNROLL for (int c = 0; c < QUAD; c++) shares[threadIdx.x * QUAD + c] = sums[c];
+  UNROLL
+  for (int c = 0; c < QUAD; c++) shares[threadIdx.x * QUAD + c] = sums[c];
   __syncthreads();
 
   for (u32 element = threadIdx.x; element < ROWS * COLUMNS; element += blockDim.x) {
     i64 row = top + element / COLUMNS, column = left + element % COLUMNS;
     if (row >= args.rows || column >= args.columns) continue;
     W sum = 0;
-    for (u32 share = element; share < blockDim.x * QUAD; share += ROWS * COLUMNS) sum += shares[share];
+    for (u32 share = element; share < blockDim.x * QUAD; share += ROWS * COLUMNS)
+      sum += shares[share];
     finish(args.operands, (matrix * args.rows + row) * args.columns + column, sum);
   }
 }

@@ -18,8 +18,19 @@ const ROWS: usize = 8;
 const COLUMNS: usize = 16;
 const QUAD: usize = 4;
 
-/// Up to this many multiplications, the library's tiles leave most of the device idle.
+/// Up to this many multiplications, the library's tiles leave most of the device idle. Tensor cores
+/// pay sooner.
 const SMALL: usize = 1 << 26;
+
+/// About as many of its largest blocks as a large GPU runs at once.
+const LARGE_BLOCKS: usize = 132;
+
+/// How `product.cu` can read the operands four elements at a time.
+enum Reading {
+    OneByOne,
+    AlongRows,
+    DownColumns,
+}
 
 /// A product as matrices. Leading axes that share the right operand count as more rows.
 struct Matrices {
@@ -58,10 +69,9 @@ impl Matrices {
         Ok(Self { sizes: [rows, depth, columns], strides, batch })
     }
 
-    fn is_small(&self) -> bool {
+    fn is_small(&self, dtype: DType) -> bool {
         let work = self.sizes.into_iter().fold(self.batch.count(), usize::saturating_mul);
-        let small = std::env::var("SMALL").map_or(SMALL, |s| s.parse().unwrap());
-        work <= small || self.sizes[0] <= ROWS && small > 0
+        work <= if dtype.is_half() { SMALL / 2 } else { SMALL } || self.sizes[0] <= ROWS
     }
 
     /// The same for the library, if it can describe the operands.
@@ -99,18 +109,15 @@ impl Matrices {
         })
     }
 
-    /// The `Reading` of `product.cu` that these sizes and strides allow.
-    fn reading(&self) -> usize {
+    fn reading(&self) -> Reading {
         let ([_, depth, columns], [[a_down, a_across], [down, across]]) =
             (self.sizes, self.strides);
         let whole = |numbers: &[usize]| numbers.iter().all(|number| number.is_multiple_of(QUAD));
-        match a_across == 1
-            && whole(&[depth, a_down])
-            && self.batch.axes.iter().all(|(_, next)| whole(next))
-        {
-            true if across == 1 && whole(&[down, columns]) => 1,
-            true if down == 1 && whole(&[across]) => 2,
-            _ => 0,
+        let are_spaced = self.batch.axes.iter().all(|(_, next)| whole(next));
+        match a_across == 1 && whole(&[depth, a_down]) && are_spaced {
+            true if across == 1 && whole(&[down, columns]) => Reading::AlongRows,
+            true if down == 1 && whole(&[across]) => Reading::DownColumns,
+            _ => Reading::OneByOne,
         }
     }
 }
@@ -133,8 +140,9 @@ impl Multiplier {
         tail: Option<&[Region]>,
     ) -> Result<bool> {
         let matrices = Matrices::new(a, b)?;
-        if let Some(product) =
-            matrices.for_library(result.dtype, self.precision).filter(|_| !matrices.is_small())
+        if let Some(product) = matrices
+            .for_library(result.dtype, self.precision)
+            .filter(|_| !matrices.is_small(result.dtype))
         {
             let action = Action::Product(Arc::new(product));
             return recipe
@@ -144,8 +152,9 @@ impl Multiplier {
         let ([rows, depth, columns], [of_a, of_b]) = (matrices.sizes, matrices.strides);
         let blocks = matrices.batch.count() * rows.div_ceil(ROWS) * columns.div_ceil(COLUMNS);
         // Enough threads to read the depth in one go, unless other blocks would wait for them.
-        let threads = depth.next_multiple_of(32).clamp(32, if blocks <= 132 { 512 } else { 128 });
-        let args = Args::default().numbers([rows, depth, columns, matrices.reading()]);
+        let threads =
+            depth.next_multiple_of(32).clamp(32, if blocks <= LARGE_BLOCKS { 512 } else { 128 });
+        let args = Args::default().numbers([rows, depth, columns, matrices.reading() as usize]);
         let args = args.pointer(a).numbers(of_a).pointer(b).numbers(of_b).walk(matrices.batch);
         let (source, operands) = self.sources.choose(result, tail);
         recipe.launch(source, ([blocks, 1], threads), operands.add_to(args))?;
@@ -163,7 +172,8 @@ impl Head for Multiplier {
         let [a, b] =
             [0, 1].map(|index| Region::whole(Place::Input(index), recipe.resize.input(index)));
         let lying = Matrices::new(&a, &b)?;
-        let suits = lying.is_small() || lying.for_library(result.dtype, self.precision).is_some();
+        let suits = lying.is_small(result.dtype)
+            || lying.for_library(result.dtype, self.precision).is_some();
         let [a, b] =
             [0, 1].map(|index| if suits { recipe.input(index) } else { recipe.dense_input(index) });
         self.multiply(recipe, [&a, &b, result], tail)

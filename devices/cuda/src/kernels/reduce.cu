@@ -34,8 +34,12 @@ struct MinOf : Plain<W, T> {
 
 // Integers are summed as `f64`.
 typedef decltype(W() + f32()) Promoted;
-template <bool> struct Total { typedef f64 Type; };
-template <> struct Total<true> { typedef Promoted Type; };
+template <bool> struct Total {
+  typedef f64 Type;
+};
+template <> struct Total<true> {
+  typedef Promoted Type;
+};
 
 struct MeanOf : Plain<Total<is_real<W>>::Type, T> {
   static INLINE State identity() { return 0; }
@@ -45,7 +49,10 @@ struct MeanOf : Plain<Total<is_real<W>>::Type, T> {
 
 // As in NumPy, a NaN beats every number.
 template <bool LARGEST, bool LAST> struct ArgOf {
-  struct State { W value; i64 index; };
+  struct State {
+    W value;
+    i64 index;
+  };
   typedef i64 Result;
   static INLINE bool beats(W a, W b) { return (LARGEST ? a > b : a < b) || (a != a && b == b); }
   static INLINE State identity() { return {0, -1}; }
@@ -78,11 +85,12 @@ KERNEL(THREADS) {
   State state = Reduction::identity();
   if (index < args.results) {
     i64 first = args.kept.offset(index);
-    _Pragma("unroll 4")
+    UNROLL_BY(4)
     for (u64 at = blockIdx.y * along + turn; at < args.length; at += gridDim.y * along) {
       i64 offset = first + args.reduced.offset(at);
-      state = Reduction::merge(state, args.reads_states ? ((const State*)args.input)[offset]
-                                                        : Reduction::lift(widen(((const T*)args.input)[offset]), at));
+      state = Reduction::merge(
+          state, args.reads_states ? ((const State*)args.input)[offset]
+                                   : Reduction::lift(widen(((const T*)args.input)[offset]), at));
     }
   }
   __shared__ State states[THREADS];
@@ -92,6 +100,8 @@ KERNEL(THREADS) {
     if (turn < half) state = Reduction::merge(state, states[threadIdx.x + half * step]);
   }
   if (turn != 0 || index >= args.results) return;
-  if (gridDim.y > 1) ((State*)args.output)[index * gridDim.y + blockIdx.y] = state;
-  else ((Reduction::Result*)args.output)[index] = Reduction::result(state, args.whole_length);
+  if (gridDim.y > 1)
+    ((State*)args.output)[index * gridDim.y + blockIdx.y] = state;
+  else
+    ((Reduction::Result*)args.output)[index] = Reduction::result(state, args.whole_length);
 }

@@ -2,6 +2,7 @@
 INLINE void finish(const Operands& operands, u64 index, Wide<Result> head) {
   Element here(operands, index);
   with_inputs([&](auto... inputs) {
-    *here.pointer<Result>(0) = narrow<Result>(formula(here, rounded<Result>(head), inputs.one(here)...));
+    *here.pointer<Result>(0) =
+        narrow<Result>(formula(here, rounded<Result>(head), inputs.one(here)...));
   });
 }

@@ -47,16 +47,13 @@ impl Issuer {
         launched: &mut dyn FnMut(&Stream) -> Result,
     ) -> Result {
         let (commands, mut functions) = (&writer.commands, writer.commands.functions.iter());
-        let can_overlap = self.context.architecture >= OVERLAPPING_ARCHITECTURE
-            && std::env::var_os("NO_PDL").is_none();
-        let no_fork = std::env::var_os("NO_FORK").is_some();
+        let can_overlap = self.context.architecture >= OVERLAPPING_ARCHITECTURE;
+
         let (mut branches, mut follows_kernel) = (0usize, false);
         for command in &commands.list {
             let (words, lane) = (commands.words(command), branches.saturating_sub(1));
             let stream = lane.checked_sub(1).map_or(main, |side| &self.sides[side].0);
-            if no_fork && matches!(command.action, Action::Branch | Action::Join) {
-                continue;
-            }
+
             let issued = match &command.action {
                 &Action::Kernel(_, grid) => {
                     let function = *functions.next().expect("each kernel has its function");
