@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import functools
 import os
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -25,7 +26,8 @@ import timing
 from onnx import helper
 
 SIZE, POINTER, TEXT = ctypes.c_size_t, ctypes.c_void_p, ctypes.c_char_p
-C_CALLS = 10_000
+C_CALLS = 3_000
+ROUNDS = 101
 
 
 class Tensor(ctypes.Structure):
@@ -97,16 +99,24 @@ def python_timer(runtime: ModuleType, model: Path, feed: timing.Feed) -> timing.
 def report(label: str, model: Path, case: Path, binary: Path, driver: ctypes.CDLL) -> None:
     feed = timing.read_feed(case)
     timers = {
-        "Rust": timing.stepwell_timer(binary, model, [case], "--threads=1"),
-        "C": c_timer(driver, "stepwell", model, feed),
         "ORT C": c_timer(driver, "onnxruntime", model, feed),
+        "C": c_timer(driver, "stepwell", model, feed),
+        "Rust": timing.stepwell_timer(binary, model, [case], "--threads=1"),
         "Python": python_timer(stepwell, model, feed),
         "ORT Python": python_timer(onnxruntime, model, feed),
     }
-    times = timing.interleave(timers, rounds=9, seconds=0.15)
-    cells = [label, f"{times['Rust']:,.0f}"]
+    rounds = [{name: timer(0.05) for name, timer in timers.items()} for _ in range(ROUNDS)]
+
+    def ratio(name: str, base: str) -> float:
+        """The machine drifts by more than a layer costs, so only neighbours are compared."""
+        return statistics.median(times[name] / times[base] for times in rounds)
+
+    cells = [label, f"{statistics.median(times['Rust'] for times in rounds):,.0f}"]
     for language in ("C", "Python"):
-        cells += [f"{times[language]:,.0f}", f"{times[f'ORT {language}'] / times[language]:.1f}"]
+        cells += [
+            f"{ratio(language, 'Rust') - 1:+.1%}",
+            f"{ratio(f'ORT {language}', language):.2f}",
+        ]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -120,7 +130,8 @@ def main() -> None:
         driver, model = build_driver(folder, options.headers), folder / "add.onnx"
         opsets = [helper.make_opsetid("", 17)]
         onnx.save(helper.make_model(overhead.chain(1), opset_imports=opsets, ir_version=8), model)
-        print("| ns a call | Rust | C | ORT | Python | ORT |\n|---|--:|--:|--:|--:|--:|")
+        print("| A call | Rust, ns | C adds | ORT / C | Python adds | ORT / Python |")
+        print("|---|--:|--:|--:|--:|--:|")
         report("One kernel", model, overhead.write_case(folder, 16), binary, driver)
         vad = options.models / "silero_vad"
         report("silero_vad", vad / "model.onnx", vad / "test_data_set_0", binary, driver)
