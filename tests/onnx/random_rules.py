@@ -5,7 +5,7 @@ tensor and returns the result, or None if it does not apply to that shape.
 """
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 16, 17, 33, 70)
 
@@ -309,6 +309,42 @@ def select(g, x, shape):
     ), shape
 
 
+def sizes(g, x, shape, depth):
+    """A vector of integers that follows from the shape of x, and its length."""
+    if depth == 0:
+        count = g.pick(1, 1, 2, 3)
+        if g.maybe(0.3):
+            return g.ints(*(g.random.randint(-2, 5) for _ in range(count))), count
+        axes = (g.random.randrange(-len(shape), len(shape)) for _ in range(count))
+        return g.node("Gather", g.node("Shape", x), g.ints(*axes)), count
+    (a, length), (b, other) = (sizes(g, x, shape, g.random.randrange(depth)) for _ in "ab")
+    match g.pick("join", "pick", "divide", "combine", "guard"):
+        case "pick":
+            scalar = g.node("Gather", a, g.constant(g.random.randrange(-length, length), np.int64))
+            return g.node(
+                "Unsqueeze", g.node("Neg", scalar) if g.maybe(0.2) else scalar, g.ints(0)
+            ), 1
+        case "divide":
+            return g.node(g.pick("Div", "Mod"), a, g.constant(g.pick(2, -3), np.int64)), length
+        case "combine" if 1 in (length, other) or length == other:
+            return g.node(g.pick("Add", "Sub", "Mul"), a, b), max(length, other)
+        case "guard":
+            flat, one = g.node("Reshape", a, g.ints(-1)), numpy_helper.from_array(np.array([1]))
+            ones = g.node("ConstantOfShape", g.node("Shape", flat), value=one)
+            wanted = g.node("Mul", ones, g.constant(g.pick(-1, -1, 0, 3), np.int64))
+            return g.node("Where", g.node("Equal", flat, wanted), ones, flat), length
+    return g.node("Concat", a, b, axis=0), length + other
+
+
+def shape_arithmetic(g, x, shape):
+    if not shape:
+        return None
+    vector, length = sizes(g, x, shape, 4)
+    small = g.node("Cast", g.node("Mod", vector, g.ints(7)), to=TensorProto.FLOAT)
+    weighted = g.node("Mul", small, g.constant(g.numbers.uniform(-0.2, 0.2, length)))
+    return g.node("Add", x, g.node("ReduceSum", weighted, keepdims=0)), shape
+
+
 VIEWS = (transpose, slices, reshape, expand, concat, pad, gather)
 LIGHT = (
     unary,
@@ -323,6 +359,7 @@ LIGHT = (
     softmax,
     spelled_norm,
     batch_norm,
+    shape_arithmetic,
 )
 HEAVY = (matmul, matmul, conv, conv, conv, pool, attention, attention, lstm, branch, loop, select)
 

@@ -21,6 +21,7 @@ mod require;
 mod resample;
 pub mod rules;
 mod select;
+mod sizes;
 mod subscripts;
 mod top_k;
 mod triangle;
@@ -45,6 +46,7 @@ pub use reduce::{Accumulate, ArgExtreme, Lane, Normalize, Reduce, ReduceAxes, Re
 pub use require::{Fail, Require};
 pub use resample::{AxisScale, Coordinates, Fit, Interpolation, Neighbour, Resample};
 pub use select::{CountNonZero, NonMaxSuppression, NonZero, Unique};
+pub use sizes::{Size, Sizes};
 pub use subscripts::{Relabel, Subscripts};
 pub use top_k::TopK;
 pub use triangle::Triangle;

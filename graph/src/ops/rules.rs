@@ -101,6 +101,12 @@ pub fn out_of_range(index: i64, size: usize) -> Error {
     error!(Invalid, "index {index} is out of range for an axis of size {size}")
 }
 
+/// The error for a division of integers by zero.
+#[cold]
+pub fn division_by_zero() -> Error {
+    error!(Invalid, "an integer is divided by zero")
+}
+
 /// Resolves a list of distinct axes.
 pub fn axes(listed: &[i64], rank: usize) -> Result<Dims> {
     let mut resolved = Dims::new();

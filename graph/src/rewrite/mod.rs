@@ -13,6 +13,7 @@ mod norms;
 mod quantized;
 mod ranks;
 mod simplify;
+mod sizes;
 mod softmax;
 mod weights;
 mod windows;
@@ -51,5 +52,6 @@ pub fn optimize(graph: &mut Graph, host: Target<'_>) -> Result {
         Ok(None)
     })?;
     graph.rewrite(conv::absorb_affine)?;
-    simplify(graph, host)
+    simplify(graph, host)?;
+    sizes::fuse(graph, host)
 }

@@ -1,8 +1,11 @@
 //! That patterns are fused, and keep their results.
 
 use stepwell::ops::{self, Binary, Compare, Lane, Reshape, Transpose, Unary};
+use stepwell::world::{Op, Rate};
 use stepwell::{DType, Engine, Graph, GraphBuilder, Result, Tensor, ValueId};
-use stepwell_tests::{assert_close, floats, function, launched, noise, run, unfused};
+use stepwell_tests::{
+    assert_close, floats, function, launched, noise, run, session, try_run, unfused,
+};
 
 #[track_caller]
 fn assert_fuses(graph: Graph, inputs: &[&Tensor], kernels: &[&str]) {
@@ -130,4 +133,41 @@ fn grouped_query_attention_is_one_kernel_and_zeroes_a_fully_masked_row() {
         &[&noise(&[1, 6, 2, 8], 0), &noise(&[1, 2, 11, 8], 1)],
         &["Attention"],
     );
+}
+
+/// Expands `x` to three copies of itself, as PyTorch spells `x.expand(3, x.size(axis))`.
+fn spelled_expand(builder: &mut GraphBuilder, x: ValueId, axis: i64) -> Result<ValueId> {
+    let [axis, one, open] = [axis, 1, -1].map(|number| builder.scalar(number));
+    let [front, three, flat] = [0, 3, -1].map(|number| builder.integers(&[number]));
+    let shape = builder.apply(ops::ShapeOf::ALL, &[x])?;
+    let size = builder.apply(ops::Gather(0), &[shape, axis])?;
+    let size = builder.apply(Reshape::Unsqueeze, &[size, front])?;
+    let wanted = builder.apply(ops::Concat(0), &[three, size])?;
+    let wanted = builder.apply(Reshape::To, &[wanted, flat])?;
+    let rank = builder.apply(ops::ShapeOf::ALL, &[wanted])?;
+    let ones = builder.apply(ops::Expand, &[one, rank])?;
+    let markers = builder.apply(Binary::Mul, &[ones, open])?;
+    let is_open = builder.apply(Compare::Equal, &[wanted, markers])?;
+    let wanted = builder.apply(ops::Where, &[is_open, ones, wanted])?;
+    builder.apply(ops::Expand, &[x, wanted])
+}
+
+#[test]
+fn shape_arithmetic_is_one_kernel() {
+    let mut session = session(function(|builder, x| spelled_expand(builder, x, -1)));
+    for length in [2, 0, 5] {
+        let expected = floats(&[3, length], &vec![0.5; 3 * length]);
+        assert_eq!(run(&mut session, &[&floats(&[length], &vec![0.5; length])]), [expected]);
+    }
+    let world = session.world().unwrap();
+    let mut kernels = world.query::<(&Op, &Rate)>();
+    let per_shape = kernels.iter(world).filter(|(_, rate)| **rate == Rate::PerShape);
+    assert_eq!(per_shape.map(|(op, _)| op.name()).collect::<Vec<_>>(), ["Sizes"]);
+}
+
+#[test]
+fn joined_shape_arithmetic_still_refuses_a_missing_axis() {
+    let mut session = session(function(|builder, x| spelled_expand(builder, x, 2)));
+    let message = try_run(&mut session, &[&noise(&[4], 1)]).unwrap_err().to_string();
+    assert!(message.contains("Gather") && message.contains("axis 2 is out of range"), "{message}");
 }

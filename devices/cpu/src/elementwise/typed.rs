@@ -11,8 +11,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_traits::AsPrimitive;
 use smallvec::SmallVec;
 use stepwell_components::kernel::{KernelMod, Resize};
-use stepwell_components::{DType, Dims, Layout, Result, elements, ensure, with_element};
-use stepwell_graph::ops::rules::broadcast_strides;
+use stepwell_components::{DType, Dims, Layout, Result, elements, with_element};
+use stepwell_graph::ops::rules::{broadcast_strides, division_by_zero};
 use stepwell_graph::ops::{Binary, Compare, Unary};
 
 use super::casts;
@@ -92,8 +92,7 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
                 }
             });
         });
-        ensure!(!divided_by_zero.into_inner(), Invalid, "an integer is divided by zero");
-        Ok(())
+        if divided_by_zero.into_inner() { Err(division_by_zero()) } else { Ok(()) }
     })
 }
 

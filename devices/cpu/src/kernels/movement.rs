@@ -2,12 +2,14 @@
 
 use smallvec::SmallVec;
 use stepwell_components::kernel::{KernelMod, Resize};
+use stepwell_components::op::TensorInfo;
 use stepwell_components::tap::Tap;
-use stepwell_components::{Layout, Result, elements, ensure, with_element};
+use stepwell_components::{Integers, Layout, Result, elements, ensure, with_element};
 use stepwell_graph::Backend;
 use stepwell_graph::kernels::{self, Copier, Side};
 use stepwell_graph::ops::{
-    Binary, Export, Fail, Gate, Publish, Range, Require, ShapeOf, Transfer, Triangle,
+    Binary, Export, Fail, Gate, Publish, Range, Require, ShapeOf, Size, Sizes, Transfer, Triangle,
+    rules,
 };
 
 use crate::copy::{Copies, relayout};
@@ -47,7 +49,28 @@ pub(super) fn register(backend: &mut Backend) {
                 let sizes = op.select(resize.input(0).shape).iter().map(|&size| size as i64);
                 write(resize, bytemuck::cast_slice(&sizes.collect::<SmallVec<[i64; 8]>>()))
             }))
+        })
+        .add_kernel(|op: &Sizes, _| {
+            let entries = op.entries.clone();
+            Ok(KernelMod::from_fn(move |resize| {
+                let sizes = entries.iter().map(|entry| size(entry, resize.inputs()));
+                write(resize, bytemuck::cast_slice(&sizes.collect::<Result<Integers>>()?))
+            }))
         });
+}
+
+fn size(formula: &Size<usize>, inputs: &[TensorInfo<'_>]) -> Result<i64> {
+    match *formula {
+        Size::Number(number) => Ok(number),
+        Size::Axis(input, axis) => {
+            let shape = inputs[input].shape;
+            Ok(shape[rules::axis(axis, shape.len())?] as i64)
+        }
+        Size::Apply(op, ref pair) => {
+            i64::binary(op, size(&pair[0], inputs)?, size(&pair[1], inputs)?)
+                .ok_or_else(rules::division_by_zero)
+        }
+    }
 }
 
 /// Unlike an export, this is never dropped: its two ends are in different memories.

@@ -31,7 +31,7 @@ impl Faults {
         let error = match kind {
             0 => return None,
             1 => rules::out_of_range(value, size as usize),
-            2 => error!(Invalid, "an integer is divided by zero"),
+            2 => rules::division_by_zero(),
             _ => error!(Invalid, "length {value} does not fit a sequence of {size}"),
         };
         Some((kernel as u64, error))

@@ -244,8 +244,11 @@ fn multiply<S: Simd, const VECTORS: usize>(
     macro_rules! tile {
         ($height:literal) => {{
             // Rows past the last repeat it, and are dropped.
-            let starts: [_; $height] = std::array::from_fn(|row| left.as_ptr().wrapping_add((top + row).min(rows - 1) * down));
-            let (mut sums, mut line, mut at) = ([[splat(simd, 0.0); VECTORS]; $height], lines.as_ptr(), 0);
+            let starts: [_; $height] = std::array::from_fn(|row| {
+                left.as_ptr().wrapping_add((top + row).min(rows - 1) * down)
+            });
+            let (mut sums, mut line, mut at) =
+                ([[splat(simd, 0.0); VECTORS]; $height], lines.as_ptr(), 0);
             for _ in 0..steps {
                 // SAFETY: there is a line for each step, and the assert covers each step of each
                 // row.
