@@ -105,12 +105,8 @@ def report(label: str, model: Path, case: Path, binary: Path, driver: ctypes.CDL
         "Python": python_timer(stepwell, model, feed),
         "ORT Python": python_timer(onnxruntime, model, feed),
     }
-    rounds = [{name: timer(0.05) for name, timer in timers.items()} for _ in range(ROUNDS)]
-
-    def ratio(name: str, base: str) -> float:
-        """The machine drifts by more than a layer costs, so only neighbours are compared."""
-        return statistics.median(times[name] / times[base] for times in rounds)
-
+    rounds = timing.take_turns(timers, ROUNDS, seconds=0.05)
+    ratio = functools.partial(timing.paired_ratio, rounds)
     cells = [label, f"{statistics.median(times['Rust'] for times in rounds):,.0f}"]
     for language in ("C", "Python"):
         cells += [

@@ -81,8 +81,8 @@ class Subject:
             name: timing.stepwell_timer(self.binary, self.model, cases, *options)
             for name, options in (("tried", tried), ("usual", usual))
         }
-        times = timing.interleave(timers, self.rounds, self.seconds)
-        return times["tried"] / times["usual"]
+        rounds = timing.take_turns(timers, self.rounds, self.seconds)
+        return timing.paired_ratio(rounds, "tried", "usual")
 
     def loading(self, scratch: Path) -> Iterator[str]:
         """Each runtime's milliseconds to the first result and peak of memory, and the ratios."""
@@ -142,8 +142,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, help="the folder that make_models.py wrote")
     parser.add_argument("names", nargs="*", help="default: every model in it")
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each timing in a round")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each timing in a round")
     parser.add_argument("--only", choices=["loading", "running"], help="print one of the tables")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

@@ -91,7 +91,17 @@ def onnxruntime_call(model: Path, threads: int, optimize: bool = True) -> Callab
     return lambda feed: session.run(None, feed)
 
 
+def take_turns(timers: Mapping[str, Timer], rounds: int, seconds: float) -> list[dict[str, float]]:
+    """Each timer's median in each round."""
+    return [{name: timer(seconds) for name, timer in timers.items()} for _ in range(rounds)]
+
+
 def interleave(timers: Mapping[str, Timer], rounds: int, seconds: float) -> dict[str, float]:
     """The lowest median of each timer, over rounds in which they take turns."""
-    results = [{name: timer(seconds) for name, timer in timers.items()} for _ in range(rounds)]
+    results = take_turns(timers, rounds, seconds)
     return {name: min(result[name] for result in results) for name in timers}
+
+
+def paired_ratio(rounds: Sequence[Mapping[str, float]], name: str, base: str) -> float:
+    """The median ratio within a round, for differences smaller than the drift."""
+    return statistics.median(times[name] / times[base] for times in rounds)
