@@ -112,25 +112,18 @@ pub(crate) fn transpose_floats(
 fn transpose<S: Simd>(simd: S, (source, from): (&[f32], Grid), target: &mut Matrix<'_>) {
     let (lanes, rows, columns) = (Floats::<S>::LEN, target.rows(), target.columns());
     for band in (0..rows).step_by(BAND) {
-        for left in (0..columns).step_by(lanes) {
+        for strip in (0..columns).step_by(BAND) {
             for top in (band..rows.min(band + BAND)).step_by(lanes) {
-                let (bottom, right) = (rows.min(top + lanes), columns.min(left + lanes));
-                let source = (source, from.at(top, left));
-                // Whole squares get code of their own, with no test for each vector.
-                if (bottom, right) == (top + lanes, left + lanes) {
-                    transpose_square(
-                        simd,
-                        source,
-                        target.part(top..bottom, left..right),
-                        [lanes; 2],
-                    );
-                } else {
-                    transpose_square(
-                        simd,
-                        source,
-                        target.part(top..bottom, left..right),
-                        [bottom - top, right - left],
-                    );
+                for left in (strip..columns.min(strip + BAND)).step_by(lanes) {
+                    let (height, width) = (lanes.min(rows - top), lanes.min(columns - left));
+                    let source = (source, from.at(top, left));
+                    let square = target.part(top..top + height, left..left + width);
+                    // Whole squares get code of their own, with no test for each vector.
+                    if [height, width] == [lanes; 2] {
+                        transpose_square(simd, source, square, [lanes; 2]);
+                    } else {
+                        transpose_square(simd, source, square, [height, width]);
+                    }
                 }
             }
         }
