@@ -108,7 +108,7 @@ pub struct Resized {
     pub workspace: Option<usize>,
     /// The number of blocks that the task is split into.
     pub block_dim: usize,
-    /// Its estimated time on one thread, in nanoseconds.
+    /// Its estimated time on one thread, in nanoseconds, or 0 if it gave none.
     pub nanos: usize,
     /// Whether the task only copies input 0, so that it can be dropped if that is made in place.
     pub is_plain_copy: bool,
@@ -243,7 +243,7 @@ impl<'a> Resize<'a> {
     /// parts. Returns the number of blocks to split it into.
     #[inline]
     pub fn split(&mut self, nanos: usize, parts: usize) -> usize {
-        self.report(nanos);
+        self.report(nanos.max(1));
         if self.threads == 1 || nanos < 2 * BLOCK_NANOS {
             return 1;
         }

@@ -314,13 +314,14 @@ impl Session {
         self.token.clone()
     }
 
-    /// Fails any step that is still running at `deadline`, between two kernels or iterations.
+    /// Fails any step that is still running at `deadline`, between two kernels or iterations. A run
+    /// of kernels that should take under 0.1 ms in all counts as one.
     pub fn set_deadline(&mut self, deadline: Option<Instant>) {
         self.scheduler.interrupt().deadline = deadline;
     }
 
-    /// Has `check` called between kernels and iterations, on any of a step's threads. If it gives
-    /// an error, the step fails with that.
+    /// Has `check` called wherever the [deadline](Self::set_deadline) is looked at, on any of a
+    /// step's threads. If it gives an error, the step fails with that.
     pub fn set_check(&mut self, check: impl Fn() -> Result + Send + Sync + 'static) {
         self.scheduler.interrupt().hook = Some(Arc::new(check));
     }

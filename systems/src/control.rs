@@ -26,6 +26,12 @@ impl CancelToken {
     pub fn is_cancelled(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result {
+        ensure!(!self.is_cancelled(), Cancelled, "the step was cancelled");
+        Ok(())
+    }
 }
 
 /// The reasons to stop a step early, which are checked between kernels and iterations.
@@ -42,7 +48,7 @@ pub struct Interrupt {
 impl Interrupt {
     #[inline]
     pub(crate) fn check(&self) -> Result {
-        ensure!(!self.token.is_cancelled(), Cancelled, "the step was cancelled");
+        self.token.check()?;
         let in_time = self.deadline.is_none_or(|deadline| Instant::now() < deadline);
         ensure!(in_time, TimedOut, "the step passed its deadline");
         self.hook.as_ref().map_or(Ok(()), |hook| hook())

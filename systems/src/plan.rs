@@ -44,6 +44,8 @@ pub(crate) struct Plan {
     /// Whether it has been wanted twice, which earns it a place in the cache.
     pub is_reused: bool,
     pub launches: Vec<Entity>,
+    /// Their estimated time, which is endless if one of them gave none.
+    pub nanos: usize,
     pub forks: Vec<PlannedFork>,
     /// The bytes that each slot that it writes must have.
     pub reservations: Vec<(Slot, usize)>,

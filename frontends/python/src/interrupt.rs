@@ -38,7 +38,7 @@ pub(crate) fn detached<T: Send>(
     result
 }
 
-/// What every session checks between kernels.
+/// What every session checks while a step runs.
 pub(crate) fn check() -> Result {
     if DUE.get().is_none_or(|due| Instant::now() < due) {
         return Ok(());

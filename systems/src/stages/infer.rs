@@ -92,6 +92,7 @@ pub(crate) fn begin_plan(runtime: &mut Runtime, segment: &mut Segment) {
     plan.key.clone_from(&runtime.key);
     plan.is_complete = false;
     plan.launches.clear();
+    plan.nanos = 0;
     plan.forks.clear();
     plan.reservations.clear();
     (runtime.planning, runtime.window) = (true, 0..segment.kernels.len());

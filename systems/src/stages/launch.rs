@@ -16,11 +16,14 @@ use super::infer::blame;
 use super::offload;
 use super::route::Router;
 use crate::actors::Segment;
-use crate::control::Interrupt;
 use crate::executor::Executor;
 use crate::plan::{Plan, PlannedFork};
 use crate::rows::Members;
 use crate::runtime::{Present, Runtime};
+
+/// Between the kernels of a plan that takes less than this, only cancellation is checked: reading a
+/// clock costs more than a small kernel.
+const BRIEF_NANOS: usize = 100_000;
 
 /// The kernels' tasks. Unlike `Rows`, this never allocates, however many tables there are.
 pub(super) struct Kernels<'a, 'w, 's> {
@@ -141,17 +144,22 @@ fn run_plan(
         return enqueue(batch, &**queue, memory, &plan.launches[first..end], kernels);
     }
     let context = &Context { stream: &**stream, draw: *draw };
+    if plan.nanos < BRIEF_NANOS && plan.forks.is_empty() {
+        let launches = &plan.launches[first..end];
+        return run_in_turn(launches, kernels, memory, context, || interrupt.token.check());
+    }
+    let check = || interrupt.check();
     for PlannedFork { launches: range, fork, members } in &plan.forks {
         if first <= range.start && range.end <= end {
-            run_in_turn(&plan.launches[first..range.start], kernels, memory, context, interrupt)?;
-            let outcome = fork.run(memory, context, || interrupt.check());
+            run_in_turn(&plan.launches[first..range.start], kernels, memory, context, check)?;
+            let outcome = fork.run(memory, context, check);
             outcome
                 .map_err(|(position, error)| blame(kernels.origins, members[position], error))?;
             statistics.forks += 1;
             first = range.end;
         }
     }
-    run_in_turn(&plan.launches[first..end], kernels, memory, context, interrupt)
+    run_in_turn(&plan.launches[first..end], kernels, memory, context, check)
 }
 
 #[inline(never)]
@@ -174,7 +182,7 @@ fn run_in_turn(
     kernels: &Kernels<'_, '_, '_>,
     memory: &mut Memory,
     context: &Context<'_>,
-    interrupt: &Interrupt,
+    check: impl Fn() -> Result,
 ) -> Result {
     // Its arguments stay in registers, which those of a closure that may unwind do not.
     #[inline(never)]
@@ -183,15 +191,15 @@ fn run_in_turn(
         kernels: &Kernels<'_, '_, '_>,
         memory: &mut Memory,
         context: &Context<'_>,
-        interrupt: &Interrupt,
+        check: impl Fn() -> Result,
     ) -> Result {
         while let Some((&kernel, rest)) = launches.split_first() {
-            interrupt.check()?;
+            check()?;
             kernels.tasks(kernel)?.run(memory, context)?;
             *launches = rest;
         }
         Ok(())
     }
-    let outcome = catch_panic(|| run(&mut launches, kernels, memory, context, interrupt));
+    let outcome = catch_panic(|| run(&mut launches, kernels, memory, context, check));
     outcome.map_err(|error| blame(kernels.origins, launches[0], error))
 }

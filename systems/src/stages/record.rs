@@ -12,7 +12,7 @@ use stepwell_components::task::{Fork, Tasks};
 use super::infer::for_each_kernel;
 use super::offload;
 use crate::actors::Segment;
-use crate::plan::PlannedFork;
+use crate::plan::{Plan, PlannedFork};
 use crate::rows::{Rows, Tables};
 use crate::runtime::{Present, Runtime};
 
@@ -32,7 +32,7 @@ pub(super) fn record(
         }
         let segment = segments.get_mut(runtime.segment).present()?.into_inner();
         let (mut kernels, addresses) = (kernels.rows()?, addresses.rows()?);
-        let (launches, mut operands) = (&mut segment.plan.launches, Vec::new());
+        let (Plan { launches, nanos, .. }, mut operands) = (&mut segment.plan, Vec::new());
         for_each_kernel(&segment.kernels[runtime.window.clone()], &origins, |kernel| {
             let (inputs, outputs, resized, mut tasks) = kernels.get_mut(kernel)?;
             if !tasks.get().needs_binding() {
@@ -57,10 +57,12 @@ pub(super) fn record(
             tasks.bind(resized, &mut operands, inputs.0.len(), scratch)?;
             if !tasks.is_empty() {
                 launches.push(kernel);
+                let own = if resized.nanos == 0 { usize::MAX } else { resized.nanos };
+                *nanos = nanos.saturating_add(own);
             }
             Ok(())
         })?;
-        let mut searched = 0;
+        let (launches, mut searched) = (&segment.plan.launches, 0);
         for fork in &runtime.forks {
             if let Some(fork) = record_fork(
                 &segment.kernels[fork.clone()],

@@ -89,7 +89,12 @@ impl Router<'_, '_> {
         while let Some(&stop) = runtime.route.get(runtime.cursor) {
             runtime.visited[runtime.cursor] = runtime.attempt;
             match stop {
-                Stop::Segment(segment) => return self.enter(runtime, segment),
+                Stop::Segment(segment) => {
+                    if runtime.cursor > 0 {
+                        runtime.interrupt.check()?;
+                    }
+                    return self.enter(runtime, segment);
+                }
                 Stop::Entrance(actor) | Stop::Exit(actor) => {
                     let mut actor = self.loops.get_mut(actor).present()?;
                     let runs_body = match stop {

@@ -221,3 +221,18 @@ fn an_endless_loop_stops_at_a_deadline_or_from_another_thread() {
     assert_eq!(try_run(&mut session, &[&x]).unwrap_err().kind(), ErrorKind::Cancelled);
     canceller.join().unwrap();
 }
+
+#[test]
+fn a_check_runs_between_kernels_unless_they_are_brief() {
+    let mut session =
+        Engine::new().model(graphs::chain(50).unwrap()).session_with(unfused()).unwrap();
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&calls);
+    session.set_check(move || Ok(_ = counter.fetch_add(1, Relaxed)));
+    let mut calls_for = |length| {
+        run(&mut session, &[&noise(&[length], 0)]);
+        calls.swap(0, Relaxed)
+    };
+    assert!((1..5).contains(&calls_for(4)));
+    assert!(calls_for(1 << 18) >= 50);
+}

@@ -48,6 +48,7 @@ pub(super) fn single_kernel(isa: InstructionSet, link: Link) -> KernelMod {
         };
         // The planner takes an input over only if it is as large as the output.
         (0..resize.inputs().len()).for_each(|input| resize.may_overwrite(input));
+        resize.report(5 + count / 16);
         flat(isa, &link, resize)
     })
 }

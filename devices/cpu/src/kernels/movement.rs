@@ -88,6 +88,7 @@ fn tap(resize: &mut Resize<'_>) -> Result {
 /// Sets a task that writes `bytes`.
 fn write(resize: &mut Resize<'_>, bytes: &[u8]) -> Result {
     let bytes = SmallVec::<[u8; 32]>::from_slice(bytes);
+    resize.report(5 + bytes.len() / 32);
     resize.launch(move |io| {
         io.output().copy_from_slice(&bytes);
         Ok(())
