@@ -124,6 +124,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, binary = Path(name), timing.build_stepwell()
         driver, model = build_driver(folder, options.headers), folder / "add.onnx"
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # Virtual cores differ in speed.
         opsets = [helper.make_opsetid("", 17)]
         onnx.save(helper.make_model(overhead.chain(1), opset_imports=opsets, ir_version=8), model)
         print("| A call | Rust, ns | C adds | ORT / C | Python adds | ORT / Python |")
