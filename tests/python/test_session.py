@@ -3,6 +3,7 @@
 import signal
 import threading
 import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,38 @@ def test_results_are_the_callers_own():
     session.run({"x": first})["y"][:] = 0
     del session
     np.testing.assert_array_equal(first, 2 * GRID)
+
+
+@pytest.mark.parametrize("hold", [lambda y: y[...], memoryview, np.from_dlpack])
+def test_a_result_that_is_held_indirectly_stays_as_it_was(hold):
+    session = stepwell.load(DOUBLE).session()
+    held = [hold(session.run({"x": GRID + step})["y"]) for step in range(20)]
+    np.testing.assert_array_equal(held, [2 * (GRID + step) for step in range(20)])
+
+
+def test_a_weak_reference_never_shows_a_later_result():
+    session = stepwell.load(DOUBLE).session()
+    first = weakref.ref(session.run({"x": GRID})["y"])
+    assert all(session.run({"x": -GRID})["y"] is not first() for _ in range(20))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.setflags(write=False),
+        lambda y: setattr(y, "shape", (6, 4)),
+        lambda y: setattr(y, "dtype", "i4"),
+        lambda y: setattr(y, "strides", (4, 16)),
+    ],
+)
+def test_what_was_done_to_a_dropped_result_does_not_reach_the_next(change):
+    session = stepwell.load(DOUBLE).session()
+    for _ in range(20):
+        y = session.run({"x": GRID})["y"]
+        np.testing.assert_array_equal(y, 2 * GRID, strict=True)
+        assert y.flags.carray
+        change(y)
 
 
 @pytest.mark.parametrize(

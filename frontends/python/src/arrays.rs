@@ -11,6 +11,7 @@ use stepwell::extend::{Dims, Layout};
 use stepwell::{DType, Port, Tensor, TensorView, Value, error};
 
 use crate::errors::Outcome;
+use crate::spares;
 
 fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("stepwell._arrays")
@@ -96,11 +97,18 @@ impl<'py> Borrowed<'py> {
     }
 }
 
-/// A new array that owns a copy of `tensor`.
+/// A dense array that nobody else has, with arbitrary values.
 #[inline]
-pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<Bound<'py, PyAny>> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape());
-    let (descriptor, rank) = (descriptor(py, dtype)?.clone().into_dtype_ptr(), shape.len() as _);
+fn blank<'py>(
+    py: Python<'py>,
+    dtype: DType,
+    shape: &[usize],
+) -> PyResult<Bound<'py, PyUntypedArray>> {
+    let descriptor = descriptor(py, dtype)?;
+    if let Some(array) = spares::find(descriptor, shape) {
+        return Ok(array);
+    }
+    let (descriptor, rank) = (descriptor.clone().into_dtype_ptr(), shape.len() as _);
     // SAFETY: a tensor's sizes fit in `isize`, NumPy only reads them, and it takes over the
     // reference to the descriptor.
     let array = unsafe {
@@ -108,8 +116,16 @@ pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<
             PY_ARRAY_API.PyArray_Empty(py, rank, shape.as_ptr().cast_mut().cast(), descriptor, 0);
         Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked::<PyUntypedArray>()
     };
+    spares::keep(&array, array.len() * dtype.size());
+    Ok(array)
+}
+
+/// An array that owns a copy of `tensor`.
+#[inline]
+pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<Bound<'py, PyAny>> {
+    let (dtype, array) = (tensor.dtype(), blank(py, tensor.dtype(), tensor.shape())?);
     // SAFETY: the array is dense, has this many bytes at an address that is not null, and is not
-    // yet known to anyone else.
+    // known to anyone else.
     let bytes = unsafe {
         std::slice::from_raw_parts_mut(
             (*array.as_array_ptr()).fields.data.cast::<u8>(),

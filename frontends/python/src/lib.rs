@@ -10,6 +10,7 @@ mod interrupt;
 mod pool;
 mod profile;
 mod session;
+mod spares;
 mod step;
 
 #[pyo3::pymodule]

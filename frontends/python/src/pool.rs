@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
 use stepwell::{Model, Session, SessionOptions, error};
 
 use crate::errors::Outcome;
@@ -77,21 +78,22 @@ impl SessionPool {
         input_feed: &Bound<'py, PyAny>,
         run_options: Option<&Bound<'py, PyAny>>,
     ) -> Outcome<Bound<'py, PyList>> {
-        let (py, names_some) = (input_feed.py(), output_names.is_truthy()?);
+        let (py, names_some) =
+            (input_feed.py(), !output_names.is_none() && output_names.is_truthy()?);
         self.with_session(py, |model, session| {
             step::run((model, session), input_feed, run_options, |results| {
-                let list = PyList::empty(py);
+                let mut values = SmallVec::<[_; 4]>::new();
                 if names_some {
                     for name in output_names.try_iter()? {
                         let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
-                        list.append(results.get(name.to_str()?)?)?;
+                        values.push(results.get(name.to_str()?)?);
                     }
                 } else {
                     for port in model.outputs() {
-                        list.append(results.get(&port.name)?)?;
+                        values.push(results.get(&port.name)?);
                     }
                 }
-                Ok(list)
+                Ok(PyList::new(py, values)?)
             })
         })
     }

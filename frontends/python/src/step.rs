@@ -10,7 +10,7 @@ use crate::dlpack::{Lent, misplaced};
 use crate::errors::{Failure, Outcome};
 use crate::interrupt::detached;
 
-type Feed<'py, T> = SmallVec<[(Bound<'py, PyString>, T); 4]>;
+type Feed<'a, T> = SmallVec<[(&'a str, T); 4]>;
 
 fn naming(failure: Failure, side: &str, name: &str) -> Failure {
     match failure {
@@ -21,10 +21,10 @@ fn naming(failure: Failure, side: &str, name: &str) -> Failure {
 
 /// Converts each value of the mapping `feed` for the input that it names.
 #[inline]
-fn convert<'py, T>(
-    model: &Model,
+fn convert<'a, 'py, T>(
+    model: &'a Model,
     feed: &Bound<'py, PyAny>,
-    converted: &mut Feed<'py, T>,
+    converted: &mut Feed<'a, T>,
     convert: impl Fn(&Bound<'py, PyAny>, &Port) -> Outcome<T>,
 ) -> Outcome {
     let feed = match feed.cast::<PyDict>() {
@@ -38,7 +38,7 @@ fn convert<'py, T>(
         let port = model.input(name.to_str()?)?;
         let value =
             convert(&value, port).map_err(|failure| naming(failure, "input", &port.name))?;
-        converted.push((name, value));
+        converted.push((&port.name, value));
     }
     Ok(())
 }
@@ -48,7 +48,7 @@ pub(crate) fn set_inputs(model: &Model, feed: &Bound<'_, PyAny>, inputs: &mut In
     let mut tensors = Feed::new();
     convert(model, feed, &mut tensors, |value, port| to_tensor(value, port.dtype))?;
     for (name, tensor) in tensors {
-        inputs.set(name.to_str()?, tensor);
+        inputs.set(name, tensor);
     }
     Ok(())
 }
@@ -99,13 +99,12 @@ pub(crate) fn run<'py, T>(
     if model.inputs().iter().all(|port| port.form == Form::Tensor) {
         convert(model, feed, &mut arrays, |value, port| Borrowed::new(value, port.dtype))?;
         for (name, array) in &arrays {
-            views.push((name.to_str()?, array.view()?));
+            views.push((*name, array.view()?));
         }
     } else {
         let mut values = Feed::new();
         convert(model, feed, &mut values, to_value)?;
-        let values = values.iter().map(|(name, value)| Ok((name.to_str()?, value)));
-        *tensors = model.split_values(values.collect::<PyResult<Vec<_>>>()?)?;
+        *tensors = model.split_values(values.iter().map(|(name, value)| (*name, value)))?;
         views.extend(tensors.iter().map(|(name, tensor)| (&**name, tensor.view())));
     }
     let views = &views[..];
@@ -140,7 +139,7 @@ pub(crate) fn run_on_device<'py>(
         }
     }
     convert(model, &from_host, &mut arrays, |value, port| Borrowed::new(value, port.dtype))?;
-    let views = arrays.iter().map(|(name, array)| Ok((name.to_str()?, array.view()?)));
+    let views = arrays.iter().map(|(name, array)| Ok((*name, array.view()?)));
     let views = &views.collect::<Outcome<Vec<_>>>()?;
     let [on_device, buffers] = lent.each_ref().map(|lent| {
         lent.iter()
