@@ -26,7 +26,9 @@ pub fn evaluate(
     resizer.resize(kernel, (inputs, outputs), (&mut resized, &mut tasks), &mut layouts)?;
 
     let mut buffers: SmallVec<[Buffer; 1]> = SmallVec::new();
-    if !tasks.is_empty() {
+    if let Some(bytes) = tasks.known() {
+        buffers.push(Buffer::copy_of(bytes)?);
+    } else if !tasks.is_empty() {
         buffers = launch(&resized, &mut tasks, values)?;
     }
     let results = outputs.iter().zip(&resized.outputs).zip(&layouts).enumerate();

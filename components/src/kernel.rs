@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::accelerator::Recording;
 use crate::op::TensorInfo;
-use crate::task::{Io, Recorded, Task, Tasks};
+use crate::task::{Io, Known, Recorded, Task, Tasks};
 use crate::{ALIGNMENT, Layout, Result, byte_size, ensure};
 
 /// Work that takes less than this many nanoseconds is not worth a block of its own.
@@ -274,6 +274,14 @@ impl<'a> Resize<'a> {
         task: impl Fn(&mut Io<'_>) -> Result + Send + Sync + 'static,
     ) -> Result {
         self.task.set_code(task);
+        self.launches = true;
+        Ok(())
+    }
+
+    /// Sets a task that writes `bytes`, for a kernel whose only output is known already.
+    pub fn write(&mut self, bytes: &[u8]) -> Result {
+        self.report(5 + bytes.len() / 32);
+        self.task.set_code(Known(bytes.into()));
         self.launches = true;
         Ok(())
     }

@@ -28,6 +28,16 @@ pub(crate) trait Code: Any + Send + Sync {
     }
 }
 
+/// A task that writes these bytes.
+pub(crate) struct Known(pub SmallVec<[u8; 48]>);
+
+impl Code for Known {
+    fn run(&self, io: &mut Io<'_>) -> Result {
+        io.output().copy_from_slice(&self.0);
+        Ok(())
+    }
+}
+
 /// An accelerator's task.
 pub(crate) struct Recorded<F>(pub F);
 
@@ -119,6 +129,12 @@ impl Tasks {
     /// The tasks in launch order.
     pub fn iter(&self) -> impl Iterator<Item = &Task> {
         self.staging.iter().chain([&self.main]).filter(|_| !self.is_empty())
+    }
+
+    /// What the task writes, if that is known without running it.
+    pub(crate) fn known(&self) -> Option<&[u8]> {
+        let code: &dyn Any = self.main.code.as_deref()?;
+        code.downcast_ref().map(|Known(bytes)| &bytes[..])
     }
 
     /// Removes the tasks.

@@ -175,7 +175,6 @@ struct Span {
     bytes: usize,
     first: usize,
     last: usize,
-
     offset: usize,
 }
 

@@ -23,6 +23,10 @@ use crate::runtime::{Present, Runtime};
 /// A fork must save this many nanoseconds to be worth waking a worker and keeping memory apart.
 const FORK_NANOS: usize = 20_000;
 
+/// A search for a tighter placement would be repeated for every new shape, and costs a small model a
+/// few percent of a step. So after the first plan, an arena may rather waste this many bytes.
+const REPLAN_SLACK: usize = 1 << 20;
+
 /// Where a tensor is in its block.
 #[derive(Clone, Copy)]
 struct Place {
@@ -110,7 +114,10 @@ pub(super) fn allocate(
         let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(slot));
         arena.place();
         if is_whole {
-            arena.pack(capacity);
+            let slack = if capacity > 0 { REPLAN_SLACK } else { 0 };
+            let affordable =
+                arena.peak_live.saturating_add(slack).min(runtime.memory.headroom(slot) / 2);
+            arena.pack(capacity.max(affordable));
         }
         if window.start > 0 && arena.size > capacity {
             runtime.grow(slot, arena.size, segment.plan.arena_bytes)?;

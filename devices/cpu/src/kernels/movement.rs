@@ -38,23 +38,23 @@ pub(super) fn register(backend: &mut Backend) {
         .add_kernel(|_: &Fail, _| Ok(KernelMod::from_fn(|_| Ok(()))))
         .add_kernel(|_: &Gate, _| {
             Ok(KernelMod::from_fn(|resize| {
-                write(resize, &[u8::from(resize.input(0).integer()? != 0)])
+                resize.write(&[u8::from(resize.input(0).integer()? != 0)])
             }))
         })
         .add_kernel(|_: &Publish, _| {
-            Ok(KernelMod::from_fn(|resize| write(resize, resize.input(0).value()?.bytes())))
+            Ok(KernelMod::from_fn(|resize| resize.write(resize.input(0).value()?.bytes())))
         })
         .add_kernel(|&op: &ShapeOf, _| {
             Ok(KernelMod::from_fn(move |resize| {
                 let sizes = op.select(resize.input(0).shape).iter().map(|&size| size as i64);
-                write(resize, bytemuck::cast_slice(&sizes.collect::<SmallVec<[i64; 8]>>()))
+                resize.write(bytemuck::cast_slice(&sizes.collect::<SmallVec<[i64; 8]>>()))
             }))
         })
         .add_kernel(|op: &Sizes, _| {
             let entries = op.entries.clone();
             Ok(KernelMod::from_fn(move |resize| {
                 let sizes = entries.iter().map(|entry| size(entry, resize.inputs()));
-                write(resize, bytemuck::cast_slice(&sizes.collect::<Result<Integers>>()?))
+                resize.write(bytemuck::cast_slice(&sizes.collect::<Result<Integers>>()?))
             }))
         });
 }
@@ -83,16 +83,6 @@ fn transfer(resize: &mut Resize<'_>) -> Result {
 fn tap(resize: &mut Resize<'_>) -> Result {
     (0..resize.inputs().len()).for_each(|input| _ = resize.accept(input));
     resize.launch(|_| Ok(()))
-}
-
-/// Sets a task that writes `bytes`.
-fn write(resize: &mut Resize<'_>, bytes: &[u8]) -> Result {
-    let bytes = SmallVec::<[u8; 32]>::from_slice(bytes);
-    resize.report(5 + bytes.len() / 32);
-    resize.launch(move |io| {
-        io.output().copy_from_slice(&bytes);
-        Ok(())
-    })
 }
 
 fn range<T: Number>(resize: &mut Resize<'_>) -> Result {
