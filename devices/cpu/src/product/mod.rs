@@ -160,6 +160,30 @@ impl Product {
         });
     }
 
+    /// As [`PackedProduct::run_each`], for rows that are all one strip. Where they start is found
+    /// once, which matters when each product is tiny.
+    fn run_each(
+        &self,
+        (left, step, right): (&[f32], usize, &[f32]),
+        matrices: Range<usize>,
+        mut result: Matrix<'_>,
+    ) {
+        let (columns, rows) = (self.packing.columns.length, result.rows());
+        let starts = &mut [0; STRIP_ROWS][..rows];
+        find_starts(&self.starts, 0..rows, starts);
+        for (index, matrix) in matrices.enumerate() {
+            let right = &right[matrix * self.packing.matrix_length()..];
+            for first in (0..columns).step_by(self.packing.width) {
+                let panel = Panel { right, first, start: Start::Zero, fetch_next: true };
+                let span = index * columns + first
+                    ..index * columns + columns.min(first + self.packing.width);
+                let (part, plain) = (&mut result.part(0..rows, span), (&Tail::default(), (0, 0)));
+                self.run_panel(&left[matrix * step..], starts, &panel, part, plain);
+            }
+        }
+    }
+
+    #[inline]
     fn run_panel(
         &self,
         left: &[f32],

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use stepwell_components::device::Stream;
+use stepwell_components::device::{SerialStream, Stream};
 use stepwell_components::kernel::Resize;
 use stepwell_components::{Buffer, DType, Result, byte_size};
 
 use super::crossed::{CrossedProduct, Format};
 use super::thin::{self, ThinProduct};
-use super::{Axis, Packing, Product, Run, Start};
+use super::{Axis, Packing, Product, Run, STRIP_ROWS, Start};
 use crate::InstructionSet;
 use crate::copy::copy_rectangle;
 use crate::head::Tail;
@@ -256,15 +256,6 @@ pub(crate) struct PackedProduct {
 }
 
 impl PackedProduct {
-    /// The estimated time.
-    pub(crate) fn nanos(&self) -> usize {
-        match &self.method {
-            Method::Plain(product) => product.nanos(),
-            Method::Crossed(product) => product.nanos(),
-            Method::Thin(product) => product.nanos(),
-        }
-    }
-
     /// Shares the product between the threads. The task runs it `repeats` times.
     pub(crate) fn threaded(self, resize: &mut Resize<'_>, repeats: usize) -> Self {
         let method = match self.method {
@@ -296,6 +287,28 @@ impl PackedProduct {
             Method::Plain(product) => product.run(stream, operands, result, tail),
             Method::Thin(product) => product.run(stream, operands, result, tail),
             Method::Crossed(product) => product.run((stream, workspace), operands, result, tail),
+        }
+    }
+
+    /// Multiplies by each of `matrices` on this thread, and sets the results side by side. The rows
+    /// for a matrix start `step` floats after those for the one before.
+    pub(crate) fn run_each(
+        &self,
+        workspace: &mut [f32],
+        (left, step): (&[f32], usize),
+        matrices: Range<usize>,
+        mut result: Matrix<'_>,
+    ) {
+        let (rows, columns) = (result.rows(), self.right.sizes[2]);
+        if let Method::Plain(product) = &self.method
+            && rows <= STRIP_ROWS
+        {
+            return product.run_each((left, step, self.right.matrices_from(0)), matrices, result);
+        }
+        for (index, matrix) in matrices.enumerate() {
+            let part = result.part(0..rows, index * columns..(index + 1) * columns);
+            let operands = (&left[matrix * step..], matrix, Start::Zero);
+            self.run((&SerialStream, workspace), operands, part, (&Tail::default(), (0, 0)));
         }
     }
 }

@@ -44,10 +44,6 @@ impl ThinProduct {
         Self { isa, depth, starts, runs, nanos, blocks: 1 }
     }
 
-    pub(super) fn nanos(&self) -> usize {
-        self.nanos
-    }
-
     pub(super) fn threaded(self, resize: &mut Resize<'_>, repeats: usize) -> Self {
         resize.report(self.nanos.saturating_mul(repeats));
         Self {

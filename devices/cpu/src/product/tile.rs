@@ -11,6 +11,9 @@ use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefet
 /// The most rows in a tile. With a panel's vectors, their sums fill the registers.
 pub(super) const TILE_ROWS: usize = 6;
 
+/// The same for a panel of one vector, whose sums must be many to hide each other's latency.
+const NARROW_TILE_ROWS: usize = 8;
+
 /// What the sums start from.
 #[derive(Clone, Copy)]
 pub(crate) enum Start<'a> {
@@ -79,7 +82,10 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
     assert!(!matches!(strip.start, Start::Bias(bias) if bias.len() < columns));
 
     let finish = &strip.finish.0.over(strip.finish.1, result);
-    let tiles = strip.rows.len().div_ceil(TILE_ROWS);
+    let tiles = match vectors {
+        1 => strip.rows.len().div_ceil(NARROW_TILE_ROWS),
+        _ => strip.rows.len().div_ceil(TILE_ROWS),
+    };
     // Each step of each tile fetches its share of what comes next.
     let pace = strip.upcoming.len().div_ceil((tiles * depth).max(1));
     let mut ahead = (strip.upcoming.as_ptr(), pace);
@@ -100,7 +106,7 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
             };
         }
         match vectors {
-            1 => by_height!(1: 1 2 3 4 5 6),
+            1 => by_height!(1: 1 2 3 4 5 6 7 8),
             3 if panel_vectors(simd) > 2 => by_height!(3: 1 2 3 4 5 6),
             4 if panel_vectors(simd) > 2 => by_height!(4: 1 2 3 4 5 6),
             _ => by_height!(2: 1 2 3 4 5 6),

@@ -33,7 +33,8 @@ pub(super) fn plan(
 ) -> Plan {
     require_channels_last(resize);
     let (channels, workspace) = (shape[1], weights.workspace(&packing));
-    let nanos = (elements(shape) / 64).saturating_mul(packing.depth.length);
+    let traffic = (elements(resize.input(0).shape) + elements(shape)) / 16;
+    let nanos = (elements(shape) / 64).saturating_mul(packing.depth.length).saturating_add(traffic);
     let blocks = resize.split(nanos, elements(shape) / channels / TILE);
     // Tiles run along the last axis that is more than one pixel.
     for _ in 0..2 {

@@ -1,4 +1,5 @@
 //! Recurrent layers: one product for the inputs of all time steps, then one a step for the state.
+#![expect(unsafe_code, reason = "two threads write the interleaved rows of one sequence")]
 
 mod cells;
 
@@ -14,8 +15,11 @@ use stepwell_graph::ops::{Cell, Direction, Recurrent};
 use self::cells::Gating;
 use crate::InstructionSet;
 use crate::head::{Tail, require_f32};
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, share};
 use crate::product::{Axis, Packing, Product, Start, Weights};
+
+/// The product of one time step is worth sharing between threads from this many nanoseconds on.
+const SHARED_STEP_NANOS: usize = 16_000;
 
 pub(super) fn kernel(
     isa: InstructionSet,
@@ -67,6 +71,8 @@ struct Layer {
     hidden: usize,
     /// The type of the lengths, and whether each row has its own.
     lengths: (DType, bool),
+    /// 2 if the two directions run side by side, and else 1.
+    blocks: usize,
 }
 
 /// What one pass over the sequence reads and writes.
@@ -95,15 +101,24 @@ impl Layer {
             (resize.input(0).shape, resize.input(2).shape[2], resize.input(4));
         let (time, batch, passes) = (input[0], input[1], op.direction.passes());
         let packings = [1, 2].map(|index| packing(isa, op.cell, index, resize.input(index).shape));
-        let products = [
-            Product::plain(isa, packings[0], time * batch, input[2]).threaded(resize, passes),
-            Product::plain(isa, packings[1], batch, hidden).threaded(resize, passes * time),
+        let mut products = [
+            Product::plain(isa, packings[0], time * batch, input[2]),
+            Product::plain(isa, packings[1], batch, hidden),
         ];
+        let (step, workers) = (products[1].nanos(), resize.workers(2));
+        let nanos =
+            step.saturating_mul(time).saturating_add(products[0].nanos()).saturating_mul(passes);
+        // More threads gain from sharing each step only if it is long.
+        let is_apart = workers == passes || step < SHARED_STEP_NANOS;
+        let blocks = resize.split(nanos, if is_apart { passes } else { 1 });
+        if blocks == 1 {
+            products = products.map(|product| product.threaded(resize, 1));
+        }
         let packed = weights[0].workspace(&packings[0]) + weights[1].workspace(&packings[1]);
-        let gates = byte_size(DType::U8, &[(time + 2) * batch + 3, op.cell.gates() * hidden])?;
-        resize.workspace::<f32>(packed + gates)?;
+        let gates = [resize.workers(blocks), (time + 2) * batch + 3, op.cell.gates() * hidden];
+        resize.workspace::<f32>(packed + byte_size(DType::U8, &gates)?)?;
         let lengths = (lengths.dtype, !lengths.shape.is_empty());
-        Ok(Self { isa, op, weights, products, time, batch, hidden, lengths })
+        Ok(Self { isa, op, weights, products, time, batch, hidden, lengths, blocks })
     }
 
     fn length(&self, io: &Io<'_>, row: usize) -> i64 {
@@ -117,10 +132,10 @@ impl Layer {
 
     fn run(&self, io: &mut Io<'_>) -> Result {
         let (&Self { time, batch, hidden, .. }, op) = (self, &*self.op);
-        let (passes, width, size) =
-            (op.direction.passes(), op.cell.gates() * hidden, batch * hidden);
-        let (sequence, states) = (io.output::<f32>(), io.output::<f32>());
-        let mut memories = if op.cell.has_memory() { io.output::<f32>() } else { &mut [] };
+        let (passes, size) = (op.direction.passes(), batch * hidden);
+        let sequence = Matrix::new(io.output(), time, passes * size);
+        let states = Matrix::new(io.output(), 1, passes * size);
+        let memories = op.cell.has_memory().then(|| Matrix::new(io.output(), 1, passes * size));
         let mut workspace = io.workspace::<f32>();
         let io = &*io;
         for length in (0..batch).map(|row| self.length(io, row)) {
@@ -131,51 +146,75 @@ impl Layer {
             let packing = &self.products[index].packing;
             self.weights[index].get(packing, io.input(index + 1), &mut workspace)
         });
+        io.stream().for_each_block(self.blocks, workspace, |block, workspace| {
+            for number in share(passes, self.blocks, block) {
+                let own = |whole| {
+                    let columns = number * size..(number + 1) * size;
+                    // SAFETY: each pass is in one block, and has columns of its own.
+                    unsafe { Matrix::shared_part(whole, 0..Matrix::rows(whole), columns) }
+                };
+                let (mut states, mut memories) = (own(&states), memories.as_ref().map(own));
+                let memories = memories.as_mut().map(|own| own.row(0)).unwrap_or_default();
+                self.sweep(
+                    io,
+                    (packed, number),
+                    (own(&sequence), states.row(0), memories),
+                    workspace,
+                );
+            }
+        });
+        Ok(())
+    }
+
+    /// Runs pass `number`, and fills its part of each output.
+    fn sweep(
+        &self,
+        io: &Io<'_>,
+        (packed, number): ([&[f32]; 2], usize),
+        (mut sequence, states, memories): (Matrix<'_>, &mut [f32], &mut [f32]),
+        workspace: &mut [f32],
+    ) {
+        let (&Self { time, batch, hidden, .. }, op) = (self, &*self.op);
+        let width = op.cell.gates() * hidden;
         let (gates, rest) = workspace.split_at_mut(time * batch * width);
         let (biases, rest) = rest.split_at_mut(2 * width);
         let (peepholes, scratch) = rest.split_at_mut(width);
         let has_peepholes = op.cell.has_memory() && io.input::<f32>(7) != [0.0];
         let peepholes = &mut peepholes[..if has_peepholes { 3 * hidden } else { 0 }];
-
-        let activations = op.activations.chunks(op.cell.activations().len());
-        for (number, (states, activations)) in states.chunks_mut(size).zip(activations).enumerate()
-        {
-            let memories = memories.split_off_mut(..size).unwrap_or_default();
-            spread(io.input(3), number, biases);
-            for (index, part) in [(5, &mut *states), (6, &mut *memories), (7, &mut *peepholes)] {
-                if !part.is_empty() {
-                    spread(io.input(index), number, part);
-                }
+        spread(io.input(3), number, biases);
+        for (index, part) in [(5, &mut *states), (6, &mut *memories), (7, &mut *peepholes)] {
+            if !part.is_empty() {
+                spread(io.input(index), number, part);
             }
-            let (own_bias, bias) = biases.split_at_mut(width);
-            // Only a GRU keeps the product of the state apart from that of the input.
-            if !matches!(op.cell, Cell::Gru { .. }) {
-                own_bias.iter_mut().zip(&*bias).for_each(|(sum, term)| *sum += term);
-            }
-            let (stream, product) = (io.stream(), &self.products[0]);
-            let right = product.packing.matrix(packed[0], number);
-            let result = Matrix::new(gates, time * batch, width);
-            let operands = (io.input(0), right, Start::Bias(own_bias));
-            product.run(stream, operands, result, (&Tail::default(), (0, 0)));
+        }
+        let (own_bias, bias) = biases.split_at_mut(width);
+        // Only a GRU keeps the product of the state apart from that of the input.
+        if !matches!(op.cell, Cell::Gru { .. }) {
+            own_bias.iter_mut().zip(&*bias).for_each(|(sum, term)| *sum += term);
+        }
+        let (stream, product) = (io.stream(), &self.products[0]);
+        let right = product.packing.matrix(packed[0], number);
+        let result = Matrix::new(gates, time * batch, width);
+        let operands = (io.input(0), right, Start::Bias(own_bias));
+        product.run(stream, operands, result, (&Tail::default(), (0, 0)));
 
-            let gating = Gating { isa: self.isa, activations, clip: op.clip };
-            let weights = (packed[1], number);
-            let mut pass =
-                Pass { stream, gating, weights, bias, peepholes, states, memories, scratch };
-            let is_reversed = op.direction == Direction::Reverse || number == 1;
-            for step in (0..time).map(|step| if is_reversed { time - 1 - step } else { step }) {
-                let gates = &mut gates[step * batch * width..][..batch * width];
-                self.recall(&mut pass, gates);
-                let shown = sequence[(step * passes + number) * size..].chunks_mut(hidden);
-                for (row, (gates, shown)) in gates.chunks_mut(width).zip(shown).enumerate() {
-                    match (step as i64) < self.length(io, row) {
-                        true => shown.copy_from_slice(self.advance(&mut pass, row, gates)),
-                        false => shown.fill(0.0),
-                    }
+        let count = op.cell.activations().len();
+        let activations = &op.activations[number * count..][..count];
+        let (gating, weights) =
+            (Gating { isa: self.isa, activations, clip: op.clip }, (packed[1], number));
+        let mut pass = Pass { stream, gating, weights, bias, peepholes, states, memories, scratch };
+        let is_reversed = op.direction == Direction::Reverse || number == 1;
+        for step in (0..time).map(|step| if is_reversed { time - 1 - step } else { step }) {
+            let gates = &mut gates[step * batch * width..][..batch * width];
+            self.recall(&mut pass, gates);
+            let shown = sequence.row(step).chunks_mut(hidden);
+            for (row, (gates, shown)) in gates.chunks_mut(width).zip(shown).enumerate() {
+                match (step as i64) < self.length(io, row) {
+                    true => shown.copy_from_slice(self.advance(&mut pass, row, gates)),
+                    false => shown.fill(0.0),
                 }
             }
         }
-        Ok(())
     }
 
     /// Adds the states' part to the `gates` of a step. A GRU also opens its first two, and leaves

@@ -62,6 +62,10 @@ pub(super) struct Bands<const N: usize, const M: usize> {
     pub product: PackedProduct,
     /// The number of parts that each phase is split into.
     pub inner: usize,
+    /// The number of parts that the points are split into. If it is 1, each product may be split.
+    pub point_parts: usize,
+    /// The floats of workspace that the products take.
+    pub scratch: usize,
 }
 
 impl<const N: usize, const M: usize> Bands<N, M> {
@@ -83,9 +87,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
 
     pub(super) fn workspace(&self) -> Result<usize> {
         let before = byte_size(DType::U8, &[self.input_tiles(self.band_lines), self.strides[0]])?;
-        Ok(self.product.workspace()
-            + before
-            + self.band_lines * self.line_tiles() * self.strides[1])
+        Ok(self.scratch + before + self.band_lines * self.line_tiles() * self.strides[1])
     }
 
     pub(super) fn band(&self, number: usize) -> Band {
@@ -109,7 +111,7 @@ impl<const N: usize, const M: usize> Bands<N, M> {
         band: &Band,
         workspace: &mut [f32],
     ) {
-        let (scratch, workspace) = workspace.split_at_mut(self.product.workspace());
+        let (scratch, workspace) = workspace.split_at_mut(self.scratch);
         let (before, after) =
             workspace.split_at_mut(self.input_tiles(self.band_lines) * self.strides[0]);
         let used = &mut before[..self.input_tiles(band.lines.len()) * self.strides[0]];
@@ -119,12 +121,16 @@ impl<const N: usize, const M: usize> Bands<N, M> {
 
         let rows =
             (band.lines.len() - 1) * self.line_tiles() + band.blocks.len() * self.along.dilation;
-        let mut sums = Matrix::new(after, rows, self.strides[1]);
-        for point in 0..N {
-            let operands = (&before[point * self.channels..], point, Start::Zero);
-            let result = sums.part(0..rows, point * self.filters..(point + 1) * self.filters);
-            self.product.run((stream, scratch), operands, result, (&Tail::default(), (0, 0)));
-        }
+        let sums = Matrix::new(after, rows, self.strides[1]);
+        stream.for_each_block(self.point_parts, scratch, |part, scratch| {
+            for point in share(N, self.point_parts, part) {
+                let operands = (&before[point * self.channels..], point, Start::Zero);
+                let columns = point * self.filters..(point + 1) * self.filters;
+                // SAFETY: each point is in one part, and has columns of its own.
+                let result = unsafe { sums.shared_part(0..rows, columns) };
+                self.product.run((stream, scratch), operands, result, (&Tail::default(), (0, 0)));
+            }
+        });
 
         let batch = Tail::BATCH_FLOATS.div_ceil(M * self.along.dilation * self.filters);
         let (after, batches) = (&*after, band.blocks.len().div_ceil(batch));

@@ -88,9 +88,13 @@ impl Filter<'_> {
             .iter()
             .rposition(|window| (window.input, window.output, window.taps) != (1, 1, 1))
             .map_or(0, |last| last + 1);
+        // Those that come first, and only pass pixels on, are like the batch.
+        let passes_on = |window: &AxisWindow| {
+            (window.taps, window.stride, window.output) == (1, 1, window.input)
+        };
         let (across, along) = match windows[..used] {
             [along] => (AxisWindow::UNIT, along),
-            [across, along] => (across, along),
+            [ref outer @ .., across, along] if outer.iter().all(passes_on) => (across, along),
             _ => return Ok(None),
         };
         if squares::suits([resize.input(0).shape[1], shape[1]], [across, along]) {
@@ -130,6 +134,11 @@ impl Filter<'_> {
         let maps = |point| (0..pieces).map(|piece| map(point, piece)).collect();
         let weights = self.mapped("lines", [N, channels, along.taps], rows, maps)?;
 
+        let images = images(shape, [across, along]);
+        let nanos = (images * across.output * tiles)
+            .saturating_mul(elements(&weights.sizes()) / (7 * self.isa.lanes()));
+        let split = resize.split(nanos, usize::MAX);
+        let workers = resize.workers(split);
         let (band_lines, band_blocks) = band_size(
             N * (channels + filters),
             elements(&weights.sizes()),
@@ -154,18 +163,19 @@ impl Filter<'_> {
         let mut product = weights.times(starts, &runs.collect::<Vec<_>>());
 
         // Threads take whole bands if there are enough, and otherwise share each phase.
-        let count = shape[0] * across.output.div_ceil(band_lines) * blocks.div_ceil(band_blocks);
-        let split = resize.split(product.nanos().saturating_mul(N * count), usize::MAX);
-        let workers = resize.workers(split);
+        let count = images * across.output.div_ceil(band_lines) * blocks.div_ceil(band_blocks);
         let (outer, inner) = if count.is_multiple_of(workers) || count >= 4 * workers {
             (split.min(count), 1)
         } else {
             (1, split)
         };
-        if inner > 1 {
+        // Few threads take whole points, and so do not each prepare all the rows.
+        let point_parts = if inner > 1 && N % workers == 0 { N.min(inner) } else { 1 };
+        if inner > 1 && point_parts == 1 {
             product = product.threaded(resize, N * count);
         }
         let (isa, has_bias) = (self.isa, self.has_bias);
+        let scratch = product.workspace() * resize.workers(point_parts);
         let bands = Bands::<N, M> {
             isa,
             across,
@@ -178,6 +188,8 @@ impl Filter<'_> {
             strides,
             product,
             inner,
+            point_parts,
+            scratch,
         };
         let workspace = bands.workspace()? * resize.workers(outer);
 
@@ -227,6 +239,11 @@ impl Filter<'_> {
             Packed::new(self.isa, sizes, (rows, Precision::Full), fill)
         })
     }
+}
+
+/// The images in a result of `shape`, each of which these windows sweep.
+fn images(shape: &[usize], [across, along]: [AxisWindow; 2]) -> usize {
+    elements(shape) / (shape[1] * across.output * along.output)
 }
 
 /// Sums in `f64`, so that each mapped weight is rounded once.

@@ -14,15 +14,15 @@ use stepwell_graph::ops::AxisWindow;
 
 use super::bands::Operands;
 use super::transforms::{combine, filter_map, input_map, output_map};
-use super::{Attempt, Filter};
+use super::{Attempt, Filter, images};
 use crate::InstructionSet;
 use crate::head::{Finish, Launch, Tail};
 use crate::matrix::{Matrix, share};
 use crate::nest::Nest;
-use crate::product::{PackedProduct, Rows, Run, Start};
+use crate::product::{PackedProduct, Rows, Run};
 use crate::simd::{
-    MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, prefetch, read, splat,
-    store,
+    Floats, MAX_LANES, Simd, SimdBase, SimdFloat, dispatch, for_each_vector, load, prefetch, read,
+    splat, store,
 };
 
 /// The inputs and the outputs along one side of a tile.
@@ -35,7 +35,7 @@ const POINTS: usize = N * N;
 const LEAST_TILES: usize = 16;
 
 /// With fewer channels in or out, the maps cost what the products save.
-const LEAST_CHANNELS: usize = 12;
+const LEAST_CHANNELS: [usize; 2] = [12, 5];
 
 /// The most tiles in a band.
 const BAND_TILES: usize = 32;
@@ -47,7 +47,7 @@ const LIGHT_WEIGHTS: usize = 8192;
 pub(super) fn suits(channels: [usize; 2], [across, along]: [AxisWindow; 2]) -> bool {
     let is_plain = |window: AxisWindow| (window.taps, window.stride, window.dilation) == (3, 1, 1);
     let lines = across.output.div_ceil(M);
-    channels.iter().all(|&count| count >= LEAST_CHANNELS)
+    channels.iter().zip(LEAST_CHANNELS).all(|(&count, least)| count >= least)
         && is_plain(across)
         && is_plain(along)
         && lines * along.output.div_ceil(M) >= LEAST_TILES
@@ -60,8 +60,7 @@ pub(super) fn plan(
     shape: &[usize],
     windows: [AxisWindow; 2],
 ) -> Result<Attempt> {
-    let input = resize.input(0).shape;
-    let (channels, filters) = (input[1], shape[1]);
+    let (channels, filters) = (resize.input(0).shape[1], shape[1]);
     let map = |point: usize| {
         let [across, along] = [point / N, point % N].map(|point| filter_map(point, N, 3));
         vec![across.iter().flat_map(|a| along.iter().map(move |b| a * b)).collect()]
@@ -69,12 +68,18 @@ pub(super) fn plan(
     let weights = filter.mapped("squares", [POINTS, channels, 9], Rows::Contiguous, map)?;
 
     let grid = windows.map(|window| window.output.div_ceil(M));
-    let tiles = shape[0] * grid[0] * grid[1];
-    let bands = tiles.div_ceil(if channels * filters <= LIGHT_WEIGHTS {
-        BAND_TILES / 2
-    } else {
-        BAND_TILES
-    });
+    let tiles = images(shape, windows) * grid[0] * grid[1];
+    let most_tiles = if channels * filters <= LIGHT_WEIGHTS { BAND_TILES / 2 } else { BAND_TILES };
+    let nanos = (tiles * POINTS)
+        .saturating_mul(channels * filters.next_multiple_of(MAX_LANES) / (7 * filter.isa.lanes()));
+    let split = resize.split(nanos, usize::MAX);
+    let (fewest, workers) = (tiles.div_ceil(most_tiles), resize.workers(split));
+    // Threads take whole bands if there are enough, and otherwise share each phase.
+    let even = fewest.next_multiple_of(workers);
+    let (bands, outer, inner) = match fewest >= workers || 2 * tiles >= most_tiles * even {
+        true => (even.min(tiles), split.min(even).min(tiles), 1),
+        false => (fewest, 1, split.min(POINTS)),
+    };
     // The padding keeps the rows of a product in different cache sets.
     let strides =
         [channels, filters].map(|width| (POINTS * width).next_multiple_of(MAX_LANES) + MAX_LANES);
@@ -82,11 +87,6 @@ pub(super) fn plan(
     let starts = Nest::new(&[band_tiles], &[0], &[[strides[0]][..].into()]);
     let product = weights.times(starts, &[Run { offset: 0, depth: 0, length: channels }]);
 
-    // Threads take whole bands if there are enough, and otherwise share each phase.
-    let split = resize.split(product.nanos().saturating_mul(POINTS * bands), usize::MAX);
-    let workers = resize.workers(split);
-    let takes_bands = bands.is_multiple_of(workers) || bands >= 4 * workers;
-    let (outer, inner) = if takes_bands { (split.min(bands), 1) } else { (1, split.min(POINTS)) };
     let points = band_tiles * (strides[0] + strides[1]);
     let workspace = (points + product.workspace() * resize.workers(inner)) * resize.workers(outer);
 
@@ -148,20 +148,11 @@ impl Squares {
 
         let sums = Matrix::new(after, band.len(), self.strides[1]);
         stream.for_each_block(self.inner, scratch, |part, scratch| {
-            for point in share(POINTS, self.inner, part) {
-                for tile in before.chunks_exact(self.strides[0]) {
-                    let next = tile.as_ptr().wrapping_add((point + 1) * self.channels);
-                    (0..self.channels)
-                        .step_by(MAX_LANES)
-                        .for_each(|at| prefetch(next.wrapping_add(at)));
-                }
-                let columns = point * self.filters..(point + 1) * self.filters;
-                // SAFETY: each point is in one part, and has columns of its own.
-                let result = unsafe { sums.shared_part(0..band.len(), columns) };
-                let operands = (&before[point * self.channels..], point, Start::Zero);
-                let plain = (&Tail::default(), (0, 0));
-                self.product.run((&SerialStream, scratch), operands, result, plain);
-            }
+            let own = share(POINTS, self.inner, part);
+            let columns = own.start * self.filters..own.end * self.filters;
+            // SAFETY: each point is in one part, and has columns of its own.
+            let result = unsafe { sums.shared_part(0..band.len(), columns) };
+            self.product.run_each(scratch, (before, self.channels), own, result);
         });
 
         let (after, together) = (&*after, Tail::BATCH_FLOATS.div_ceil(M * M * self.filters));
@@ -180,35 +171,54 @@ impl Squares {
     /// Maps the inputs of tile `number` to its points. Padding reads as zeros.
     #[inline(always)]
     fn map_input<S: Simd>(&self, simd: S, input: &[f32], number: usize, tile: &mut [f32]) {
-        let (&Self { windows: [across, along], channels, .. }, map) =
-            (self, const { input_map::<N>() });
-        let [image, top, left] = self.place(number);
-        let mut pixels = [[None; N]; N];
-        for (y, line) in (top..).zip(&mut pixels) {
-            for (x, pixel) in (left..).zip(line) {
-                let (y, x) = (y.wrapping_sub(across.before), x.wrapping_sub(along.before));
-                if y < across.input && x < along.input {
-                    let first = ((image * across.input + y) * along.input + x) * channels;
-                    *pixel = std::ptr::NonNull::new(input[first..][..channels].as_ptr().cast_mut());
-                }
+        let Self { windows: [across, along], channels, .. } = *self;
+        let ([image, top, left], pitch) = (self.place(number), along.input * channels);
+        let (y, x) = (top.wrapping_sub(across.before), left.wrapping_sub(along.before));
+        let image = input[image * across.input * pitch..][..across.input * pitch].as_ptr();
+        let corner =
+            image.wrapping_add(y.wrapping_mul(pitch).wrapping_add(x.wrapping_mul(channels)));
+        let is_inside = |line: usize, column: usize| {
+            y.wrapping_add(line) < across.input && x.wrapping_add(column) < along.input
+        };
+        // SAFETY: the pixels that are inside are in the image.
+        unsafe {
+            match is_inside(0, 0) && is_inside(N - 1, N - 1) {
+                true => self.map_pixels(simd, (corner, pitch), |_, _| true, tile),
+                false => self.map_pixels(simd, (corner, pitch), is_inside, tile),
             }
         }
+    }
+
+    /// # Safety
+    /// Of the lines from `corner` on, which are `pitch` apart, each pixel that `is_present` can be read.
+    #[inline(always)]
+    unsafe fn map_pixels<S: Simd>(
+        &self,
+        simd: S,
+        (corner, pitch): (*const f32, usize),
+        is_present: impl Fn(usize, usize) -> bool,
+        tile: &mut [f32],
+    ) {
+        let (channels, map) = (self.channels, const { input_map::<N>() });
         let tile = tile[..POINTS * channels].as_mut_ptr();
+        let mut lines = [[std::mem::MaybeUninit::uninit(); N]; N];
         for_each_vector!(S, channels, |at, count| {
-            let mut lines = [[splat(simd, 0.0); N]; N];
-            for (line, pixels) in pixels.iter().enumerate() {
+            for line in 0..N {
                 let mut values = [splat(simd, 0.0); N];
-                for (value, pixel) in values.iter_mut().zip(pixels) {
-                    if let Some(pixel) = pixel {
-                        // SAFETY: the pixel is a slice of `channels` floats.
-                        *value = unsafe { load(simd, pixel.as_ptr().add(at), count) };
+                for (column, value) in values.iter_mut().enumerate() {
+                    if is_present(line, column) {
+                        let from = corner.wrapping_add(line * pitch + column * channels + at);
+                        // SAFETY: the caller's promise.
+                        *value = unsafe { load(simd, from, count) };
                     }
                 }
-                for (column, row) in map.iter().enumerate() {
-                    lines[column][line] = combine(simd, row, &values);
+                for (mapped, row) in lines.iter_mut().zip(&map) {
+                    mapped[line].write(combine(simd, row, &values));
                 }
             }
             for (column, values) in lines.iter().enumerate() {
+                // SAFETY: the loop above has written all of them.
+                let values = unsafe { &*values.as_ptr().cast::<[Floats<S>; N]>() };
                 for (line, row) in map.iter().enumerate() {
                     let offset = (line * N + column) * channels + at;
                     // SAFETY: the tile has `channels` floats for each point.

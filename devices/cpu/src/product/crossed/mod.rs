@@ -107,7 +107,7 @@ impl CrossedProduct {
     }
 
     /// The estimated time, from the arithmetic and from reading the right operand once.
-    pub(crate) fn nanos(&self) -> usize {
+    fn nanos(&self) -> usize {
         (self.format.depth * self.format.columns).saturating_mul(self.rows.max(6))
             / (10 * self.isa.lanes())
     }
