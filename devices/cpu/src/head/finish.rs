@@ -7,7 +7,9 @@ use stepwell_graph::ops::{Binary, Chain, Link, Term, Unary};
 
 use crate::elementwise::program::Operand;
 use crate::matrix::Matrix;
-use crate::simd::{Floats, Simd, SimdBase, at_least, at_most, load, prefetch, store};
+use crate::simd::{
+    Floats, Simd, SimdBase, at_least, at_most, load, prefetch, prefetch_to_write, store,
+};
 
 const MOST_ADDENDS: usize = 2;
 
@@ -81,12 +83,20 @@ impl Finish<'_> {
         self
     }
 
-    /// Starts to fetch what [`store`](Self::store) will read for `ROWS` rows of `VECTORS` vectors.
+    /// Starts to fetch what [`store`](Self::store) will read and write for `ROWS` rows of `VECTORS`
+    /// vectors.
     #[inline(always)]
     pub(crate) fn fetch<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
-        (top, left): (usize, usize),
+        (result, (top, left)): (&mut Matrix<'_>, (usize, usize)),
     ) {
+        for row in top..top + ROWS {
+            for at in (0..VECTORS * Floats::<S>::LEN).step_by(16) {
+                prefetch_to_write(
+                    result.as_mut_ptr().wrapping_add(row * result.stride() + left + at),
+                );
+            }
+        }
         for &(data, stride) in self.addends.iter().flatten().filter(|(_, stride)| *stride > 0) {
             for row in top..top + ROWS {
                 for at in (0..VECTORS * Floats::<S>::LEN).step_by(16) {

@@ -130,7 +130,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: u
 ) {
     let (lanes, stride) = (Floats::<S>::LEN, result.stride());
     let first = result.as_mut_ptr().wrapping_add(top * stride);
-    finish.fetch::<S, ROWS, VECTORS>((top, 0));
+    finish.fetch::<S, ROWS, VECTORS>((result, (top, 0)));
     let last_count = result.columns() - (VECTORS - 1) * lanes;
     let count = |vector: usize| if vector + 1 == VECTORS { last_count } else { lanes };
     let (mut ahead, pace) = (*upcoming, *pace);

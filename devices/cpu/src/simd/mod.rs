@@ -353,6 +353,17 @@ pub(crate) fn accumulate<S: Simd>(simd: S, sum: &mut Floats<S>, a: Floats<S>, b:
     }
 }
 
+/// Asks for the line at `address`, which is about to be written. It may be invalid.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: *const f32) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch never faults, and x86-64 processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// Asks for the line at `address` to be brought into the second-level cache. It may be invalid.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const f32) {

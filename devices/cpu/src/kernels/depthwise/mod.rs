@@ -154,6 +154,7 @@ impl Filter<'_> {
             } else {
                 splat(simd, 0.0)
             };
+            finish.fetch::<S, TILE, 1>((&mut tile, (0, at)));
             let (mut sums, panel) = ([[bias]; TILE], at - at % panel_width);
             let pitch = panel_width.min((channels - panel).next_multiple_of(Floats::<S>::LEN));
             let weights = self.weights.as_ptr().wrapping_add(panel * taps + at - panel);

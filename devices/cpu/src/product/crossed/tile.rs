@@ -223,12 +223,14 @@ impl Tile<'_> {
     unsafe fn run<S: Simd, const ROWS: usize, const STORED: u8>(
         &self,
         simd: S,
-        target: Target<'_>,
+        mut target: Target<'_>,
         fetch: &mut Fetch,
     ) {
         let (lanes, rows, header) = (Floats::<S>::LEN, self.rows.as_ptr(), self.panel.as_ptr());
         let (mut sums, mut ahead) = ([[splat(simd, 0.0); VECTORS]; ROWS], *fetch);
-        target.finish.fetch::<S, ROWS, VECTORS>((target.top, target.columns.start));
+        target
+            .finish
+            .fetch::<S, ROWS, VECTORS>((&mut target.result, (target.top, target.columns.start)));
         // SAFETY: every access is to the result, the bias, the panel or one of the rows.
         unsafe {
             let excess = panel_row::<S, FULL>(simd, header);
