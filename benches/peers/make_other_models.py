@@ -15,8 +15,8 @@ from make_models import (
     Export,
     Model,
     Run,
+    Source,
     Tensors,
-    Wheel,
     main,
     printed,
     resnet_cases,
@@ -89,7 +89,7 @@ WHISPER = Export(
     "automatic-speech-recognition-with-past",
 )
 
-SOURCES: dict[str, tuple[Export | Wheel, Callable[[Run], Cases]]] = {
+SOURCES: dict[str, tuple[Source, Callable[[Run], Cases]]] = {
     "dinov2": (DINO, resnet_cases),
     "distilbert": (DISTILBERT, text_cases(11, 77)),
     "distilgpt2": (GPT2, text_cases(1, 50)),

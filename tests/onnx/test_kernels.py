@@ -65,7 +65,7 @@ def einsum(rng):
 def recurrent(rng):
     case, (op, gates, functions) = Case(), pick(rng, ("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3))
     direction, passes = pick(rng, ("forward", 1), ("reverse", 1), ("bidirectional", 2))
-    time, batch, depth, hidden = pick(rng, 1, 6), pick(rng, 1, 7), 9, pick(rng, 1, 5, 40)
+    time, batch, depth, hidden = pick(rng, 1, 6, 25), pick(rng, 1, 7), 9, pick(rng, 1, 5, 40)
     attributes = {"direction": direction, "hidden_size": hidden}
     if rng.integers(3) == 0:
         attributes["clip"] = 0.7
@@ -162,6 +162,19 @@ def padded_conv(rng):
     return case
 
 
+def square_conv(rng):
+    """3 by 3 filters on few channels, in images and volumes, and near misses."""
+    case, channels = Case(atol=1e-4), pick(rng, 11, 12, 16, 33)
+    deep = pick(rng, [], [], [1], [1], [3])
+    taps, steps = [*deep, 3, 3], [*(pick(rng, 1, 1, 2) for _ in deep), 1, 1]
+    pads = rng.integers(0, [*(pick(rng, 1, 1, 2) for _ in deep), 3, 3] * 2)
+    data = floats(rng, pick(rng, 1, 2), channels, *(3 for _ in deep), *rng.integers(15, 27, 2))
+    weights = floats(rng, pick(rng, 4, 5, 9, 16, 35), channels, *taps, scale=0.05)
+    bias = pick(rng, None, floats(rng, len(weights)))
+    case.add("Conv", image(rng, case, data), weights, bias, strides=steps, pads=pads)
+    return case
+
+
 def transposed_conv(rng):
     case, rank, groups = Case(atol=1e-4), pick(rng, 1, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
     strides = rng.integers(1, 4, rank)
@@ -248,7 +261,7 @@ def fourier(rng):
     "make",
     [
         *(resize, top_k, einsum, recurrent, pool, grouped_conv, padded_conv, transposed_conv),
-        *(depthwise_conv, softmax, attention, large, fourier),
+        *(square_conv, depthwise_conv, softmax, attention, large, fourier),
     ],
 )
 def test_agrees_with_onnxruntime(make, tmp_path):

@@ -114,10 +114,9 @@ pub(super) fn allocate(
         let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(slot));
         arena.place();
         if is_whole {
-            let slack = if capacity > 0 { REPLAN_SLACK } else { 0 };
-            let affordable =
-                arena.peak_live.saturating_add(slack).min(runtime.memory.headroom(slot) / 2);
-            arena.pack(capacity.max(affordable));
+            let is_first = segment.plan.arena_bytes == 0 || capacity == 0;
+            let slack = if is_first { 0 } else { REPLAN_SLACK.min(runtime.memory.spare() / 16) };
+            arena.pack(capacity.max(arena.peak_live.saturating_add(slack)));
         }
         if window.start > 0 && arena.size > capacity {
             runtime.grow(slot, arena.size, segment.plan.arena_bytes)?;

@@ -98,6 +98,24 @@ fn memory_is_reused_reserved_limited_and_given_back() {
 }
 
 #[test]
+fn new_shapes_waste_a_bounded_part_of_the_arena() {
+    // No two tensors have one size, so only the search finds memory to reuse.
+    let growing = Engine::new().model(function(|builder, x| {
+        (0..40).try_fold(x, |value, _| builder.apply(ops::Concat(0), &[value, x]))
+    }));
+    for (memory_limit, most_waste) in [(None, 1 << 20), (Some(1_200_000), 75_000)] {
+        let mut session =
+            growing.session_with(SessionOptions { memory_limit, ..unfused() }).unwrap();
+        for length in (100..2_000).step_by(50) {
+            assert_eq!(run(&mut session, &[&noise(&[length], 0)])[0].shape(), [41 * length]);
+            let memory = session.memory();
+            let waste = if length == 100 { 0 } else { most_waste };
+            assert!(memory.arena <= (memory.peak_live + waste) * 11 / 10, "{memory:?}");
+        }
+    }
+}
+
+#[test]
 fn a_pinned_tensor_survives_fusion_and_reuse() {
     let mut session = session(function(|builder, x| {
         let doubled = builder.apply(Binary::Add, &[x, x])?;

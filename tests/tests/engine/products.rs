@@ -174,6 +174,30 @@ fn a_row_does_not_depend_on_its_neighbours_or_on_the_threads() {
 }
 
 #[test]
+fn a_mapped_convolution_does_not_depend_on_the_threads() {
+    // Whole bands for each thread, one band for all, 1-D tiles, and a volume of flat images.
+    for (image, filters) in [
+        (&[1, 32, 40, 40][..], &[32, 32, 3, 3][..]),
+        (&[1, 100, 16, 16], &[100, 100, 3, 3]),
+        (&[1, 128, 10, 10], &[128, 128, 3, 3]),
+        (&[2, 16, 3, 20, 24], &[9, 16, 1, 3, 3]),
+    ] {
+        let pads = filters[2..].iter().map(|taps| taps / 2).collect::<Vec<_>>().repeat(2);
+        let window = ops::Window { padding: ops::Padding::Explicit(pads), ..Default::default() };
+        let model = Engine::new().model(function(|builder, x| {
+            let weights = builder.constant(noise(filters, 1));
+            builder.apply(ops::Conv { window, groups: 1 }, &[x, weights])
+        }));
+        let on = |threads| {
+            let options = SessionOptions { threads: Some(threads), ..Default::default() };
+            run(&mut model.session_with(options).unwrap(), &[&noise(image, 0)])
+        };
+        let alone = on(1);
+        assert!([2, 3, 4, 16].into_iter().all(|threads| on(threads) == alone), "{image:?}");
+    }
+}
+
+#[test]
 fn convolutions_with_constant_filters_agree_with_direct_ones() {
     let mut random = fastrand::Rng::with_seed(1);
     for (case, isa) in InstructionSet::available().cycle().take(60).enumerate() {

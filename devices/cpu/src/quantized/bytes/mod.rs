@@ -172,8 +172,9 @@ impl Job {
             .map(|length| workspace.split_off_mut(..length).expect("it fits"));
         let (left, zero) = left.get(io.input(0), io.input(2)[0], cast_slice_mut(copied));
         let mut output = Matrix::new(output, self.size.0, self.size.1);
-        for product in 0..products.rows() * products.columns() {
-            let [first, matrix, top, side] = std::array::from_fn(|at| products.offset(at, product));
+        for product in 0..products.as_ref().map_or(1, |nest| nest.rows() * nest.columns()) {
+            let offset = |at| products.as_ref().map_or(0, |nest| nest.offset(at, product));
+            let [first, matrix, top, side] = std::array::from_fn(offset);
             let (panels, sums) = packing.split(match &self.kernel.weights {
                 Some(weights) => &cast_slice(weights)[matrix * packing.length()..],
                 None => {

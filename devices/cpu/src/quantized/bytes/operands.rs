@@ -87,10 +87,10 @@ pub(super) struct Operands {
     /// Its elements are the starts of the rows.
     pub starts: Nest,
     /// Where each run of a row is, from its start, and the words in one.
-    pub runs: (Vec<usize>, usize),
-    /// For each product: where its left operand starts, the number of its right operand, and the
+    pub runs: (Dims, usize),
+    /// For each product, if there may be several: where its left operand starts, the number of its right operand, and the
     /// first row and column of its result.
-    pub products: Nest,
+    pub products: Option<Nest>,
     /// The axes of the result, outermost first, and how many of the last make a row.
     pub order: (Dims, usize),
 }
@@ -108,23 +108,28 @@ impl Operands {
 
         let [own, others] =
             [input.shape, right].map(|shape| &shape[..shape.len().saturating_sub(2)]);
-        let (mut batch, depth) = (&shape[..own.len().max(others.len())], packing.quads() * QUAD);
-        let mut rows = elements(&shape[batch.len()..]) / packing.columns.0;
+        let (batch, depth) = (&shape[..own.len().max(others.len())], packing.quads() * QUAD);
+        let rows = elements(&shape[batch.len()..]) / packing.columns.0;
         let spread = |sizes: &[usize], unit: usize| -> Dims {
             let strides: Dims = dense_strides(sizes).iter().map(|stride| stride * unit).collect();
             broadcast_strides(sizes, &strides, batch.len())
         };
-        let strides =
-            [spread(own, rows * depth), spread(others, 1), spread(batch, rows), spread(batch, 0)];
-        if elements(others) == 1 {
-            // With one right operand, the whole batch is one product.
-            (rows, batch) = (rows * elements(batch), &[]);
-        }
+        // With one right operand, the whole batch is one product.
+        let products = (elements(others) != 1).then(|| {
+            let strides = [
+                spread(own, rows * depth),
+                spread(others, 1),
+                spread(batch, rows),
+                spread(batch, 0),
+            ];
+            Nest::new(batch, &in_order(batch.len()), &strides)
+        });
+        let rows = if products.is_some() { rows } else { rows * elements(batch) };
         Ok(Self {
             left,
             starts: Nest::new(&[rows], &[0], &[Dims::from_slice(&[depth])]),
-            runs: (vec![0], packing.quads()),
-            products: Nest::new(batch, &in_order(batch.len()), &strides),
+            runs: (Dims::from_slice(&[0]), packing.quads()),
+            products,
             order: (in_order(shape.len()), usize::from(right.len() > 1)),
         })
     }
@@ -145,7 +150,8 @@ impl Operands {
         let corner = arrange(0, &each(|window| window.before), [0, 0]);
         let left = Left::new(input.dtype, (&shape, strides), &padded, &corner)?;
 
-        let (mut steps, mut runs, mut length) = (dense_strides(&padded), vec![0], depth);
+        let (mut steps, mut runs, mut length) =
+            (dense_strides(&padded), Dims::from_slice(&[0]), depth);
         for (window, step) in windows.iter().zip(&mut steps[1..]).rev() {
             let gap = window.dilation * *step;
             if runs.len() == 1 && gap == length {
@@ -162,7 +168,7 @@ impl Operands {
             left,
             starts: Nest::new(&outputs, &in_order(outputs.len()), &[steps]),
             runs: (runs, length / QUAD),
-            products: Nest::new(&[op.groups], &[0], &per_group),
+            products: Some(Nest::new(&[op.groups], &[0], &per_group)),
             order: (channels_last(input.shape.len()), 1),
         })
     }
