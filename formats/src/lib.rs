@@ -5,6 +5,8 @@
 mod external;
 pub mod files;
 mod impostors;
+#[cfg(feature = "onnx")]
+mod metered;
 #[cfg(feature = "mindir")]
 pub mod mindir;
 #[cfg(feature = "onnx")]

@@ -9,6 +9,7 @@ use prost::bytes::{Buf, Bytes};
 use prost::{DecodeError, Message};
 use stepwell_components::{ALIGNMENT, Buffer, DType, Result, Storage, Tensor};
 
+use crate::metered;
 use crate::packing::unpack;
 
 /// Fields of this many bytes are read straight into the memory that their tensor will keep.
@@ -31,7 +32,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Its message. The outer error is one of reading.
+    /// Its message. The outer error is one of reading, or of memory.
     pub(crate) fn decode<M: Message + Default>(self) -> Result<Result<M, DecodeError>> {
         match self {
             Self::File(path) => decode_file(path),
@@ -60,8 +61,8 @@ fn decode<M: Message + Default>(
     let mut stream =
         Stream { source: &mut source, unread: length, window: Vec::new(), at: 0, outcome: Ok(()) };
     stream.advance(0);
-    let message = M::decode(&mut stream);
-    stream.outcome.map(|()| message)
+    let message = metered::decode(&mut stream);
+    stream.outcome.and(message)
 }
 
 /// The tensor that a field of a decoded message holds. A large one keeps the field's memory.

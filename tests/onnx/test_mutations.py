@@ -119,3 +119,12 @@ def test_a_mutated_model_runs_or_is_refused(seed, tmp_path_factory):
     command = [zoo.STEPWELL, "run", path, "--inputs", case, "--timeout", "5"]
     result = subprocess.run(command, capture_output=True, timeout=10, preexec_fn=cap_memory)
     assert result.returncode in (0, 1) and b"panicked" not in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("name", ["empty.onnx", "empty.mindir"])
+def test_a_file_of_countless_empty_nodes_is_refused(name, tmp_path):
+    # Both formats have the graph in field 7, and its nodes in field 1. The length is 2 ** 26.
+    (tmp_path / name).write_bytes(b"\x3a\x80\x80\x80\x20" + b"\x0a\x00" * (1 << 25))
+    command = [zoo.STEPWELL, "run", tmp_path / name]
+    result = subprocess.run(command, capture_output=True, preexec_fn=cap_memory)
+    assert result.returncode == 1 and b"too many parts" in result.stderr, result.stderr

@@ -7,6 +7,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Model {
     #[prost(string, tag = "1")]
     pub ir_version: String,
@@ -28,6 +29,7 @@ impl Model {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
@@ -42,6 +44,7 @@ pub struct Graph {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
@@ -59,6 +62,7 @@ pub struct Node {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Primitive {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -69,6 +73,7 @@ pub struct Primitive {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Declaration {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -80,6 +85,7 @@ pub struct Declaration {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -101,6 +107,7 @@ pub struct Tensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct External {
     #[prost(string, tag = "1")]
     pub location: String,
@@ -112,6 +119,7 @@ pub struct External {
 
 /// A value or a type. A lone number is in a single field, and one in a tuple in a repeated one.
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -144,6 +152,7 @@ pub struct Attribute {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Sequence {
     #[prost(bool, tag = "1")]
     pub has_open_length: bool,
@@ -151,6 +160,7 @@ pub struct Sequence {
 
 /// One of MindSpore's own functions on shapes.
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Functor {
     #[prost(string, tag = "2")]
     pub name: String,

@@ -20,13 +20,13 @@ use ahash::AHashMap;
 pub use attributes::{AttributeValue, Attributes};
 use bundle::Bundle;
 pub use node::OnnxNode;
-use prost::Message;
 use prost::bytes::Bytes;
 use stepwell_components::{Result, Tensor, catch_panic, error};
 use stepwell_graph::{Graph, ValueId};
 pub use tensor::{dtype, type_code};
 pub(crate) use value::read_value;
 
+use crate::metered;
 use crate::stream::Source;
 
 /// The versions of the default operator set whose meanings the reader knows.
@@ -107,7 +107,7 @@ impl OnnxReader {
 
 /// Reads the contents of a `.pb` file at `path`, and returns the tensor with its name.
 pub(crate) fn read_tensor(bytes: Vec<u8>, path: &Path) -> Result<(String, Tensor)> {
-    let message = proto::Tensor::decode(Bytes::from(bytes))
+    let message: proto::Tensor = metered::decode(Bytes::from(bytes))?
         .map_err(|error| error!(Format, "not an ONNX tensor: {error}"))?;
     tensor::read(&message, Some(path)).map(|tensor| (message.name, tensor))
 }

@@ -11,6 +11,7 @@ use stepwell_components::port::Dim;
 use super::tensor::type_code;
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Model {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
@@ -34,6 +35,7 @@ pub struct Model {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Property {
     #[prost(bytes = "vec", tag = "1")]
     pub key: Vec<u8>,
@@ -42,6 +44,7 @@ pub struct Property {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Function {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -62,6 +65,7 @@ pub struct Function {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -70,6 +74,7 @@ pub struct Opset {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
@@ -88,6 +93,7 @@ pub struct Graph {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
@@ -106,6 +112,7 @@ pub struct Node {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -137,6 +144,7 @@ pub struct Attribute {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -166,6 +174,7 @@ pub struct Tensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct SparseTensor {
     #[prost(message, optional, tag = "1")]
     pub values: Option<Tensor>,
@@ -177,12 +186,14 @@ pub struct SparseTensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Sequence {
     #[prost(message, repeated, tag = "3")]
     pub tensors: Vec<Tensor>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Optional {
     #[prost(message, optional, tag = "3")]
     pub tensor: Option<Tensor>,
@@ -191,6 +202,7 @@ pub struct Optional {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -199,6 +211,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Declaration {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -207,6 +220,7 @@ pub struct Declaration {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
@@ -217,12 +231,14 @@ pub struct Type {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Container {
     #[prost(message, optional, tag = "1")]
     pub element: Option<Type>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub dtype: i32,
@@ -231,12 +247,14 @@ pub struct TensorType {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dims: Vec<Dimension>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(prost_path = "crate::metered")]
 pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub size: Option<i64>,

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use prost::Message;
 use prost::bytes::Bytes;
 use stepwell_components::port::Form;
 use stepwell_components::{Result, Value, error};
 
 use super::{proto, tensor};
+use crate::metered::decode;
 
 /// Reads the contents of the `.pb` file at `path`, which does not tell its own form.
 pub(crate) fn read_value(bytes: Bytes, path: &Path, form: Form) -> Result<Value> {
@@ -17,12 +17,10 @@ pub(crate) fn read_value(bytes: Bytes, path: &Path, form: Form) -> Result<Value>
         list.tensors.iter().map(one).collect::<Result<_>>().map(Value::Sequence)
     };
     match form {
-        Form::Tensor | Form::Part => {
-            one(&Message::decode(bytes).map_err(malformed)?).map(Value::Tensor)
-        }
-        Form::Sequence => sequence(&Message::decode(bytes).map_err(malformed)?),
+        Form::Tensor | Form::Part => one(&decode(bytes)?.map_err(malformed)?).map(Value::Tensor),
+        Form::Sequence => sequence(&decode(bytes)?.map_err(malformed)?),
         Form::OptionalTensor | Form::OptionalSequence => {
-            match Message::decode(bytes).map_err(malformed)? {
+            match decode(bytes)?.map_err(malformed)? {
                 proto::Optional { tensor: Some(message), .. } => one(&message).map(Value::Tensor),
                 proto::Optional { sequence: Some(list), .. } => sequence(&list),
                 _ => Ok(Value::Absent),
