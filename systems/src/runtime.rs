@@ -163,6 +163,8 @@ pub struct Runtime {
     pub(crate) key: Vec<u64>,
     /// Whether Infer to Record have a plan to make, as opposed to one having been restored.
     pub(crate) planning: bool,
+    /// Whether the caller has sized the arena, which then grows only if no placement fits.
+    pub(crate) is_reserved: bool,
     pub(crate) changes: Changes,
     /// The segment's forks that Allocate has kept apart, for Record.
     pub(crate) forks: Vec<Range<usize>>,

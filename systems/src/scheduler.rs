@@ -239,7 +239,8 @@ impl Scheduler {
 
     /// Grows the arena of the session's device to at least `bytes`, and touches its pages.
     pub fn reserve(&mut self, bytes: usize) -> Result {
-        let memory = &mut self.runtime().memory;
+        let Runtime { memory, is_reserved, .. } = self.runtime();
+        *is_reserved = true;
         let site = if memory.accelerator().is_some() { Site::Device } else { Site::Host };
         let slot = site.arena();
         if memory.capacity(slot) < bytes {
@@ -267,6 +268,7 @@ impl Scheduler {
         cache.clear();
         pipeline.trim();
         *attempt += 1;
+        self.runtime().is_reserved = false;
     }
 
     /// Where the memory is.

@@ -56,6 +56,7 @@ pub(crate) fn world(program: &Arc<Program>, settings: &Settings) -> Result<World
         launched: 0,
         key: Vec::new(),
         planning: false,
+        is_reserved: false,
         forks: Vec::new(),
         changes: Changes::new(entities.unwrap_or(0)),
         visited: vec![u64::MAX; route.len()],

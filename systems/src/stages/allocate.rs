@@ -114,8 +114,8 @@ pub(super) fn allocate(
         let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(slot));
         arena.place();
         if is_whole {
-            let is_first = segment.plan.arena_bytes == 0 || capacity == 0;
-            let slack = if is_first { 0 } else { REPLAN_SLACK.min(runtime.memory.spare() / 16) };
+            let is_tight = segment.plan.arena_bytes == 0 || capacity == 0 || runtime.is_reserved;
+            let slack = if is_tight { 0 } else { REPLAN_SLACK.min(runtime.memory.spare() / 16) };
             arena.pack(capacity.max(arena.peak_live.saturating_add(slack)));
         }
         if window.start > 0 && arena.size > capacity {

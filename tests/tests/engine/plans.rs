@@ -113,6 +113,13 @@ fn new_shapes_waste_a_bounded_part_of_the_arena() {
             assert!(memory.arena <= (memory.peak_live + waste) * 11 / 10, "{memory:?}");
         }
     }
+
+    let mut session = growing.session_with(unfused()).unwrap();
+    session.reserve(50_000).unwrap();
+    for length in [100, 120, 140] {
+        run(&mut session, &[&noise(&[length], 0)]);
+        assert_eq!(session.memory().arena, 50_000);
+    }
 }
 
 #[test]
