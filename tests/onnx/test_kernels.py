@@ -175,6 +175,21 @@ def square_conv(rng):
     return case
 
 
+def pointwise_conv(rng):
+    """1 by 1 filters on large planes, with the operators that follow them, and near misses."""
+    case, channels = Case(atol=1e-4), pick(rng, 1, 3, 16, 70)
+    sizes = pick(rng, [511], [512], [777], [23, 29], [3, 16, 16])
+    data = floats(rng, pick(rng, 1, 2), channels, *sizes)
+    weights = floats(rng, pick(rng, 1, 6, 31), channels, *(1 for _ in sizes), scale=0.2)
+    bias = pick(rng, None, floats(rng, len(weights)))
+    own = pick(rng, {}, {}, {"pads": rng.integers(0, 2, 2 * len(sizes))})
+    result = case.add("Conv", image(rng, case, data), either(rng, weights), bias, **own)
+    if rng.integers(2):
+        addend = floats(rng, len(weights), *(1 if own else pick(rng, 1, size) for size in sizes))
+        case.add(pick(rng, "Relu", "Tanh"), case.add("Add", result, Fed(addend)))
+    return case
+
+
 def transposed_conv(rng):
     case, rank, groups = Case(atol=1e-4), pick(rng, 1, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
     strides = rng.integers(1, 4, rank)
@@ -261,7 +276,7 @@ def fourier(rng):
     "make",
     [
         *(resize, top_k, einsum, recurrent, pool, grouped_conv, padded_conv, transposed_conv),
-        *(square_conv, depthwise_conv, softmax, attention, large, fourier),
+        *(square_conv, pointwise_conv, depthwise_conv, softmax, attention, large, fourier),
     ],
 )
 def test_agrees_with_onnxruntime(make, tmp_path):

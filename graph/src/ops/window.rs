@@ -57,6 +57,11 @@ pub struct AxisWindow {
 }
 
 impl AxisWindow {
+    /// Whether each position reads just the input at that position.
+    pub fn is_pointwise(&self) -> bool {
+        (self.taps, self.stride, self.before, self.output) == (1, 1, 0, self.input)
+    }
+
     /// An axis of size 1 that changes nothing.
     pub const UNIT: Self =
         Self { input: 1, output: 1, taps: 1, stride: 1, dilation: 1, before: 0, after: 0 };

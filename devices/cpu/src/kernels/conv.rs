@@ -1,6 +1,7 @@
 //! Convolution, as a product that reads each window of a channels-last image where it lies.
 
 mod image;
+mod planar;
 
 use std::sync::Arc;
 
@@ -70,6 +71,9 @@ impl Head for ConvHead {
         let windows = self.op.resolve(input.shape, filter)?;
         let (isa, has_bias, packing) =
             (self.isa, self.has_bias, filter_packing(self.isa, &self.op, filter));
+        if self.op.groups == 1 && !self.is_stowed && planar::suits(resize, &windows) {
+            return Ok(planar::plan(isa, resize, shape, has_bias));
+        }
         match &self.filters {
             Filters::Packed(filters) if self.op.groups == 1 => {
                 let filter = winograd::Filter { isa, direct: filters, has_bias };

@@ -88,13 +88,12 @@ impl Filter<'_> {
             .iter()
             .rposition(|window| (window.input, window.output, window.taps) != (1, 1, 1))
             .map_or(0, |last| last + 1);
-        // Those that come first, and only pass pixels on, are like the batch.
-        let passes_on = |window: &AxisWindow| {
-            (window.taps, window.stride, window.output) == (1, 1, window.input)
-        };
+        // Pointwise ones at the start are like the batch.
         let (across, along) = match windows[..used] {
             [along] => (AxisWindow::UNIT, along),
-            [ref outer @ .., across, along] if outer.iter().all(passes_on) => (across, along),
+            [ref outer @ .., across, along] if outer.iter().all(AxisWindow::is_pointwise) => {
+                (across, along)
+            }
             _ => return Ok(None),
         };
         if squares::suits([resize.input(0).shape[1], shape[1]], [across, along]) {
@@ -170,7 +169,7 @@ impl Filter<'_> {
             (1, split)
         };
         // Few threads take whole points, and so do not each prepare all the rows.
-        let point_parts = if inner > 1 && N % workers == 0 { N.min(inner) } else { 1 };
+        let point_parts = if inner > 1 && N.is_multiple_of(workers) { N.min(inner) } else { 1 };
         if inner > 1 && point_parts == 1 {
             product = product.threaded(resize, N * count);
         }
