@@ -14,7 +14,7 @@ use stepwell_components::{
     Error, Result, Tensor, TensorMut, TensorView, bail, ensure, error, machine_bytes,
 };
 use stepwell_systems::{Bindings, CancelToken, MemoryReport, ResizeActor, Results, Scheduler};
-use stepwell_systems::{Settings, Statistics, Strategy};
+use stepwell_systems::{NotBrief, Settings, Statistics, Strategy};
 
 use crate::Model;
 use crate::model::{Shared, Variant};
@@ -160,6 +160,47 @@ impl Session {
         })
     }
 
+    /// Runs one step if it is brief, for a thread that must not be held up. Otherwise gives `None`
+    /// within that time, and leaves the state as it was.
+    ///
+    /// A step is brief if its kernels should take under 0.1 ms in all, and it has the plans of the
+    /// step before, which was brief too. One with a loop, an added system, a kernel that
+    /// [reports](crate::extend::Resize::report) no time, or a device to wait for never is.
+    #[inline]
+    pub fn run_if_brief<'a>(
+        &'a mut self,
+        inputs: &[(&str, TensorView<'a>)],
+    ) -> Result<Option<Outputs<'a>>> {
+        let indices = self.settle_inputs(inputs.iter().map(|&(name, _)| name))?;
+        if self.is_stale || !self.scheduler.was_brief() {
+            return Ok(None);
+        }
+        let outcome = self.step(Some(1), |_, bindings| {
+            bindings.keep_brief();
+            inputs
+                .iter()
+                .zip(&indices)
+                .try_for_each(|(&(_, value), &index)| bindings.input(index, value))
+        });
+        match outcome {
+            Err(error) if NotBrief::caused(&error) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// The positions of these inputs. A weight among them can change the program.
+    #[inline]
+    fn settle_inputs<'n>(
+        &mut self,
+        names: impl Iterator<Item = &'n str>,
+    ) -> Result<SmallVec<[usize; 32]>> {
+        let mut indices = SmallVec::new();
+        for (position, name) in names.enumerate() {
+            indices.push(self.thaw(self.model.0.inputs.find(name, position)?));
+        }
+        Ok(indices)
+    }
+
     /// Runs one step with some inputs and outputs in the accelerator's memory. Each output is
     /// written densely at the start of its buffer.
     ///
@@ -179,11 +220,8 @@ impl Session {
             }
         }
         let names =
-            from_host.iter().map(|(name, _)| name).chain(inputs.iter().map(|(name, _)| name));
-        let find = |(position, name): (usize, &&str)| {
-            Ok(self.thaw(self.model.0.inputs.find(name, position)?))
-        };
-        let indices = names.enumerate().map(find).collect::<Result<SmallVec<[_; 32]>>>()?;
+            from_host.iter().map(|&(name, _)| name).chain(inputs.iter().map(|&(name, _)| name));
+        let indices = self.settle_inputs(names)?;
         self.step(Some(1), |model, bindings| {
             let mut indices = indices.into_iter();
             for (&(_, value), index) in from_host.iter().zip(&mut indices) {

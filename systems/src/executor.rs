@@ -30,6 +30,11 @@ impl Executors {
         };
         settings.devices.iter().zip(&program.copies).map(open).collect::<Result<_>>().map(Self)
     }
+
+    /// Whether a step would wait for a device's queue.
+    pub(crate) fn has_queue(&self) -> bool {
+        self.0.iter().any(|executor| executor.queue.is_some())
+    }
 }
 
 impl Index<Site> for Executors {

@@ -172,6 +172,15 @@ impl Extensions {
         self.on_failure.push(factory(system));
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        let Self { in_stages, before_launch, after_launch, after_node, on_failure } = self;
+        in_stages.is_empty()
+            && before_launch.is_empty()
+            && after_launch.is_empty()
+            && after_node.is_empty()
+            && on_failure.is_empty()
+    }
+
     /// Whether any system runs after nodes.
     pub fn watches_nodes(&self) -> bool {
         !self.after_node.is_empty()

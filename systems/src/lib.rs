@@ -5,6 +5,7 @@
 
 mod actors;
 mod arena;
+mod brevity;
 mod control;
 mod executor;
 mod extension;
@@ -22,6 +23,7 @@ mod tensors;
 mod watch;
 
 pub use actors::{LoopCount, Segment};
+pub use brevity::NotBrief;
 pub use control::CancelToken;
 pub use extension::{AddedSystem, Extensions, Outcome};
 pub use resize_actor::{ResizeActor, Ticket};

@@ -14,6 +14,7 @@ use stepwell_components::task::Draw;
 use stepwell_components::{DType, Error, Layout, Result, catch_panic, error};
 
 use crate::actors::{Slotted, Stop};
+use crate::brevity::Effort;
 use crate::control::Interrupt;
 use crate::executor::Executors;
 use crate::pipeline::Pipeline;
@@ -196,6 +197,7 @@ pub struct Runtime {
     /// Whether an added system must see each iteration of a loop.
     pub(crate) is_watched: bool,
     pub(crate) interrupt: Interrupt,
+    pub(crate) effort: Effort,
     pub(crate) draw: Draw,
     pub(crate) statistics: Statistics,
 }

@@ -17,6 +17,7 @@ use stepwell_components::{
 };
 
 use crate::actors::{LoopCount, Segment};
+use crate::brevity::Effort;
 use crate::control::Interrupt;
 use crate::extension::{Extensions, Instance};
 use crate::resize_actor::ResizeActor;
@@ -35,6 +36,8 @@ pub struct Scheduler {
     schedules: Schedules,
     on_failure: Vec<Instance<InMut<'static, Error>>>,
     tensors: QueryState<Parts<'static>>,
+    /// Whether a step is kernels alone, with no added system and no device to wait for.
+    is_predictable: bool,
 }
 
 /// The runtime of `world`, which must be the one with `id`.
@@ -68,10 +71,12 @@ impl Scheduler {
             Some(accelerator) => runtime.memory.mirror_on(accelerator),
             None => ensure!(settings.stream.is_none(), Invalid, "{device} takes no stream"),
         }
+        let waits = runtime.memory.accelerator().is_some() || runtime.executors.has_queue();
+        let is_predictable = extensions.is_empty() && !waits;
         let (id, schedules) = (world.id(), Schedules::new(&mut world, extensions)?);
         let on_failure = extensions.on_failure.iter().map(|make| make(&mut world));
         let on_failure = on_failure.collect::<Result<_>>()?;
-        Ok(Self { tensors: world.query(), world, id, schedules, on_failure })
+        Ok(Self { tensors: world.query(), world, id, schedules, on_failure, is_predictable })
     }
 
     fn runtime(&mut self) -> &mut Runtime {
@@ -97,6 +102,7 @@ impl Scheduler {
         let runtime = self.runtime();
         runtime.given.iter_mut().for_each(|given| given.dtype = None);
         runtime.copied_outputs.clear();
+        runtime.effort = Effort::new(0);
         // A panic in an earlier `bind` may have left values staged.
         runtime.states.roll_back(&mut runtime.memory);
         (runtime.new_call, runtime.attempt) = (call, runtime.attempt + 1);
@@ -140,6 +146,12 @@ impl Scheduler {
         }
         self.runtime();
         error
+    }
+
+    /// Whether the last step was brief, so that the next may be [kept so](Bindings::keep_brief).
+    #[inline]
+    pub fn was_brief(&self) -> bool {
+        self.is_predictable && self.world.resource::<Runtime>().effort.is_brief()
     }
 
     /// Waits for the steps that an accelerator may still be running, when a call ends early.
@@ -304,6 +316,13 @@ pub struct Bindings<'r, 'a> {
 }
 
 impl<'a> Bindings<'_, 'a> {
+    /// Has the step fail with [`NotBrief`](crate::NotBrief) rather than plan, enter a loop, or
+    /// launch kernels that are not brief.
+    #[inline]
+    pub fn keep_brief(&mut self) {
+        self.runtime.effort.must_be_brief = true;
+    }
+
     /// Notes what input number `index` is like, and returns its slot.
     #[inline]
     fn give(

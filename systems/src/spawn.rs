@@ -17,6 +17,7 @@ use stepwell_components::task::{Draw, Tasks};
 use stepwell_components::{Layout, Result};
 
 use crate::actors::{DataPrepare, LoopCount, LoopEntrance, Owner, Segment, Slotted, Stop};
+use crate::brevity::Effort;
 use crate::executor::Executors;
 use crate::pipeline::Pipeline;
 use crate::plan::{Plan, PlanCache};
@@ -79,6 +80,7 @@ pub(crate) fn world(program: &Arc<Program>, settings: &Settings) -> Result<World
         strategy: settings.strategy,
         is_watched: false,
         interrupt: Default::default(),
+        effort: Effort::new(Effort::UNKNOWN),
         draw: Draw { seed: settings.seed, ..Draw::default() },
         statistics: Default::default(),
     };

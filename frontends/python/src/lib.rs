@@ -6,6 +6,7 @@ mod callbacks;
 mod dlpack;
 mod engine;
 mod errors;
+mod gil;
 mod interrupt;
 mod pool;
 mod profile;

@@ -8,6 +8,7 @@ use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
 use crate::arrays::{Borrowed, from_value, to_array, to_tensor, to_value};
 use crate::dlpack::{Lent, misplaced};
 use crate::errors::{Failure, Outcome};
+use crate::gil;
 use crate::interrupt::detached;
 
 type Feed<'a, T> = SmallVec<[(&'a str, T); 4]>;
@@ -85,8 +86,8 @@ impl<'a, 'py> Results<'a, 'py> {
     }
 }
 
-/// Runs a step of `session`, whose model is `model`, without the GIL, and has `read` copy what
-/// is wanted of its results.
+/// Runs a step of `session`, whose model is `model`, and has `read` copy what is wanted of its
+/// results.
 #[inline]
 pub(crate) fn run<'py, T>(
     (model, session): (&Model, &mut Session),
@@ -108,6 +109,12 @@ pub(crate) fn run<'py, T>(
         views.extend(tensors.iter().map(|(name, tensor)| (&**name, tensor.view())));
     }
     let views = &views[..];
+    if gil::is_only_caller(py)
+        && run_options.is_none()
+        && let Some(outputs) = session.run_if_brief(views)?
+    {
+        return read(Results::new(py, model, outputs));
+    }
     let outputs = detached(py, run_options, move || { session }.run(views.iter().copied()))?;
     read(Results::new(py, model, outputs))
 }

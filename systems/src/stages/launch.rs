@@ -16,14 +16,11 @@ use super::infer::blame;
 use super::offload;
 use super::route::Router;
 use crate::actors::Segment;
+use crate::brevity::BRIEF_NANOS;
 use crate::executor::Executor;
 use crate::plan::{Plan, PlannedFork};
 use crate::rows::Members;
 use crate::runtime::{Present, Runtime};
-
-/// Between the kernels of a plan that takes less than this, only cancellation is checked: reading a
-/// clock costs more than a small kernel.
-const BRIEF_NANOS: usize = 100_000;
 
 /// The kernels' tasks. Unlike `Rows`, this never allocates, however many tables there are.
 pub(super) struct Kernels<'a, 'w, 's> {
@@ -145,6 +142,7 @@ fn run_plan(
     }
     let context = &Context { stream: &**stream, draw: *draw };
     if plan.nanos < BRIEF_NANOS && plan.forks.is_empty() {
+        // Only cancellation is checked: reading a clock costs more than a small kernel.
         let launches = &plan.launches[first..end];
         return run_in_turn(launches, kernels, memory, context, || interrupt.token.check());
     }

@@ -7,6 +7,7 @@ use stepwell_components::memory::Address;
 use stepwell_components::{Layout, Result};
 
 use crate::actors::{LoopEntrance, Segment, Stop};
+use crate::brevity::Effort;
 use crate::plan::{Plan, push_key};
 use crate::runtime::{Phase, Present, Runtime};
 
@@ -96,6 +97,7 @@ impl Router<'_, '_> {
                     return self.enter(runtime, segment);
                 }
                 Stop::Entrance(actor) | Stop::Exit(actor) => {
+                    runtime.effort.spend(Effort::UNKNOWN)?;
                     let mut actor = self.loops.get_mut(actor).present()?;
                     let runs_body = match stop {
                         Stop::Entrance(_) => actor.enter(runtime, &mut self.tensors),
@@ -127,8 +129,9 @@ impl Router<'_, '_> {
         }
         if !(segment.plan.is_complete && segment.plan.key == runtime.key) {
             runtime.phase = Phase::Plan;
-            return Ok(());
+            return runtime.effort.spend(Effort::UNKNOWN);
         }
+        runtime.effort.spend(segment.plan.nanos)?;
         segment.plan.is_reused = true;
         runtime.statistics.plan_hits += 1;
         runtime.phase = Phase::Launch;

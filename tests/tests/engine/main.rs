@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod binding;
+mod brevity;
 mod control_flow;
 mod devices;
 mod dump;
