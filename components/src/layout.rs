@@ -22,12 +22,15 @@ pub fn elements(shape: &[usize]) -> usize {
 pub fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
     let rank = shape.len();
     ensure!(rank <= MAX_RANK, Unsupported, "rank {rank} is over the limit of {MAX_RANK}");
-    let bound = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size.max(1)));
+    let (mut bound, mut bytes) = (dtype.size(), dtype.size());
+    for &size in shape {
+        (bound, bytes) = (bound.saturating_mul(size.max(1)), bytes.wrapping_mul(size));
+    }
     // The margin lets the planner add sizes and padding without checks of its own.
     if bound > usize::MAX >> (usize::BITS / 32 * 8 - 7) {
         return Err(error!(OutOfMemory, "a tensor of {dtype} {shape:?} is too large"));
     }
-    Ok(elements(shape) * dtype.size())
+    Ok(bytes)
 }
 
 /// The strides of a row-major tensor, in elements.

@@ -200,12 +200,15 @@ impl<'a> TensorView<'a> {
         strides: &'a [usize],
         bytes: &'a [u8],
     ) -> Result<Self> {
-        byte_size(dtype, shape)?;
+        let dense = byte_size(dtype, shape)?;
         let fits = strides.is_empty() || strides.len() == shape.len();
         ensure!(fits, Invalid, "strides {strides:?} do not fit shape {shape:?}");
         let bytes = if bytes.is_empty() { no_bytes() } else { bytes };
         check_alignment(dtype, bytes)?;
-        let needed = extent(shape, strides).saturating_mul(dtype.size());
+        let needed = match strides {
+            [] => dense,
+            _ => extent(shape, strides).saturating_mul(dtype.size()),
+        };
         let Some(bytes) = bytes.get(..needed) else {
             bail!(Invalid, "{dtype} {shape:?} needs {needed} bytes, got {}", bytes.len());
         };
@@ -263,7 +266,16 @@ impl<'a> TensorView<'a> {
     }
 
     /// Writes the elements to `target` in `layout`. Panics if `target` is too short.
+    #[inline]
     pub fn copy_to(&self, layout: &Layout, target: &mut [u8]) {
+        if self.strides.is_empty() && layout.is_dense() {
+            target[..self.bytes.len()].copy_from_slice(self.bytes);
+        } else {
+            self.copy_strided(layout, target);
+        }
+    }
+
+    fn copy_strided(&self, layout: &Layout, target: &mut [u8]) {
         if self.layout() == *layout {
             return target[..self.bytes.len()].copy_from_slice(self.bytes);
         }

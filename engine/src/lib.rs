@@ -99,7 +99,7 @@ pub mod extend {
     };
     pub use stepwell_components::queue::{Job, Queue};
     pub use stepwell_components::task::{Draw, Io};
-    pub use stepwell_components::{Buffer, Dims, Layout};
+    pub use stepwell_components::{Buffer, Dims, Layout, byte_size};
     pub use stepwell_graph::rewrite::Editor;
     pub use stepwell_graph::{Backend, KernelRequest, Node, kernels};
 }

@@ -431,6 +431,15 @@ impl<'a> Outputs<'a> {
         self.results.get(self.find(name)?).unwrap_or_else(|| Err(not_run(name)))
     }
 
+    /// The same for the output at `position` among the [model's](Model::outputs).
+    #[inline]
+    pub fn at(&self, position: usize) -> Result<TensorView<'a>> {
+        let found = (position < self.model.outputs.list.len()).then(|| self.results.get(position));
+        found
+            .flatten()
+            .unwrap_or_else(|| Err(error!(Invalid, "the model has no output number {position}")))
+    }
+
     /// Its shape. Unlike [`get`](Self::get), this copies nothing from an accelerator.
     pub fn shape(&self, name: &str) -> Result<&'a [usize]> {
         self.results.shape(self.find(name)?).ok_or_else(|| not_run(name))

@@ -7,7 +7,7 @@ use numpy::{
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyList;
-use stepwell::extend::{Dims, Layout};
+use stepwell::extend::{Dims, Layout, byte_size};
 use stepwell::{DType, Port, Tensor, TensorView, Value, error};
 
 use crate::errors::Outcome;
@@ -42,7 +42,8 @@ pub(crate) struct Borrowed<'py> {
     dtype: DType,
     /// Copies, since another thread could reshape the array meanwhile.
     shape: Dims,
-    strides: Dims,
+    /// None if it is dense.
+    strides: Box<[usize]>,
 }
 
 impl<'py> Borrowed<'py> {
@@ -73,7 +74,7 @@ impl<'py> Borrowed<'py> {
                 .map(|bytes| bytes / dtype.size())
         };
         let strides = match array.is_c_contiguous() {
-            true => Dims::new(),
+            true => Box::default(),
             false => array.strides().iter().map(in_elements).collect::<Option<_>>()?,
         };
         let shape = Dims::from_slice(array.shape());
@@ -83,9 +84,11 @@ impl<'py> Borrowed<'py> {
     #[inline]
     pub(crate) fn view(&self) -> stepwell::Result<TensorView<'_>> {
         let Self { array, dtype, shape, strides } = self;
-        let layout =
-            if strides.is_empty() { Layout::DENSE } else { Layout::strided(shape, strides) };
-        let bytes = match layout.extent(shape) * dtype.size() {
+        let length = match **strides {
+            [] => byte_size(*dtype, shape)?,
+            _ => Layout::strided(shape, strides).extent(shape) * dtype.size(),
+        };
+        let bytes = match length {
             0 => &[][..],
             // SAFETY: NumPy's array spans these bytes, and is kept alive. As with any extension,
             // the caller must not write to it from another thread while it is read.
@@ -123,14 +126,12 @@ fn blank<'py>(
 /// An array that owns a copy of `tensor`.
 #[inline]
 pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<Bound<'py, PyAny>> {
-    let (dtype, array) = (tensor.dtype(), blank(py, tensor.dtype(), tensor.shape())?);
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let (array, length) = (blank(py, dtype, shape)?, byte_size(dtype, shape)?);
     // SAFETY: the array is dense, has this many bytes at an address that is not null, and is not
     // known to anyone else.
     let bytes = unsafe {
-        std::slice::from_raw_parts_mut(
-            (*array.as_array_ptr()).fields.data.cast::<u8>(),
-            array.len() * dtype.size(),
-        )
+        std::slice::from_raw_parts_mut((*array.as_array_ptr()).fields.data.cast::<u8>(), length)
     };
     tensor.copy_to(&Layout::DENSE, bytes);
     if let bits @ ..8 = dtype.bits() {

@@ -82,16 +82,13 @@ impl SessionPool {
             (input_feed.py(), !output_names.is_none() && output_names.is_truthy()?);
         self.with_session(py, |model, session| {
             step::run((model, session), input_feed, run_options, |results| {
+                if !names_some {
+                    return results.to_list();
+                }
                 let mut values = SmallVec::<[_; 4]>::new();
-                if names_some {
-                    for name in output_names.try_iter()? {
-                        let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
-                        values.push(results.get(name.to_str()?)?);
-                    }
-                } else {
-                    for port in model.outputs() {
-                        values.push(results.get(&port.name)?);
-                    }
+                for name in output_names.try_iter()? {
+                    let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
+                    values.push(results.get(name.to_str()?)?);
                 }
                 Ok(PyList::new(py, values)?)
             })

@@ -1,7 +1,7 @@
 //! One step, from a mapping of Python values to Python values.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
 
@@ -67,13 +67,25 @@ impl<'a, 'py> Results<'a, 'py> {
     }
 
     /// A copy of the output or pinned tensor called `name`.
-    #[inline]
     pub(crate) fn get(&self, name: &str) -> Outcome<Bound<'py, PyAny>> {
         let is_compound = |port: &Port| port.form != Form::Tensor && *port.name == *name;
         if self.model.outputs().iter().any(is_compound) {
             return from_value(self.py, &self.outputs.value(name)?);
         }
         to_array(self.py, self.outputs.get(name)?)
+    }
+
+    /// Copies of the model's outputs, in its order.
+    #[inline]
+    pub(crate) fn to_list(&self) -> Outcome<Bound<'py, PyList>> {
+        let mut values = SmallVec::<[_; 4]>::new();
+        for (position, port) in self.model.outputs().iter().enumerate() {
+            values.push(match port.form {
+                Form::Tensor => to_array(self.py, self.outputs.at(position)?)?,
+                _ => self.get(&port.name)?,
+            });
+        }
+        Ok(PyList::new(self.py, values)?)
     }
 
     /// Copies of them all, by name.

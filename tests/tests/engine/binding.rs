@@ -35,6 +35,8 @@ fn outputs_may_be_repeated_constant_or_inputs() {
     let outputs = session.run([("x", x.view())]).unwrap();
     let address = |name| outputs.get(name).unwrap().bytes().as_ptr();
     assert_eq!((address("y1"), address("y3")), (address("y"), x.bytes().as_ptr()));
+    assert_eq!(outputs.at(2).unwrap().as_slice::<f32>().unwrap(), expected[2]);
+    assert_eq!(outputs.at(4).unwrap_err().to_string(), "the model has no output number 4");
 
     for bound in 0..16 {
         let mut buffers = [[0f32; 2]; 4];
