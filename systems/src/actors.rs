@@ -37,6 +37,8 @@ pub struct Segment {
     pub(crate) has_serial_work: bool,
     pub(crate) plan: Plan,
     pub(crate) timing: Timing,
+    /// Whether its last new plan would waste much of the arena if it were not packed.
+    pub(crate) needs_packing: bool,
 }
 
 impl Segment {

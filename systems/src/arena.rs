@@ -126,6 +126,11 @@ impl Arena {
         self.size <= capacity.max(self.peak_padded.saturating_add(self.peak_padded / 32))
     }
 
+    /// Whether the placement is within a quarter of the least that any needs.
+    pub(crate) fn is_compact(&self) -> bool {
+        self.size <= self.peak_padded.saturating_add(self.peak_padded / 4)
+    }
+
     /// Searches for a smaller placement of all blocks, unless they fit in `capacity` already.
     pub(crate) fn pack(&mut self, capacity: usize) {
         if self.is_good_enough(capacity) {

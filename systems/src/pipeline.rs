@@ -32,6 +32,9 @@ const WINDOWS: usize = 24;
 const START_COST: Duration = Duration::from_micros(150);
 const KERNEL_COST: Duration = Duration::from_nanos(600);
 
+/// With room for this many more of a segment's last arena, the memory limit is far off.
+const AMPLE_ARENAS: usize = 64;
+
 /// How long a segment's last new plan took to infer and resize, and to launch.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Timing {
@@ -152,6 +155,12 @@ impl Pipeline {
     }
 }
 
+/// The pipeline cannot pack the arena, and measured times must not decide whether a step fits.
+fn can_spare_memory(runtime: &Runtime, segment: &Segment) -> bool {
+    let is_ample = runtime.memory.spare() / AMPLE_ARENAS >= segment.plan.arena_bytes;
+    is_ample && !segment.needs_packing && !runtime.is_reserved
+}
+
 /// Decides how the segment's new plan is made, and if it is by the pipeline, starts that.
 pub(crate) fn start(
     runtime: &mut Runtime,
@@ -167,7 +176,9 @@ pub(crate) fn start(
         && runtime.executors[Site::Host].resizer.threads > 1
         && kernels >= 4;
     let is_wanted = runtime.strategy == Strategy::Pipeline
-        || may_choose && segment.timing.favours_pipeline(kernels);
+        || may_choose
+            && segment.timing.favours_pipeline(kernels)
+            && can_spare_memory(runtime, segment);
     if may_choose {
         (segment.timing.resize, segment.timing.launch) = Default::default();
         runtime.pipeline.clock = Some(Instant::now());

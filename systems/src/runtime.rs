@@ -25,7 +25,7 @@ use crate::state::States;
 /// How a segment that needs a new plan is planned and launched. Results are the same under each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Strategy {
-    /// `Pipeline` for the segments where measured times say that it pays, else `Step`.
+    /// `Pipeline` for the segments where measured times say that it pays and memory allows, else `Step`.
     #[default]
     Auto,
     /// Plans the whole segment, then launches it.

@@ -215,6 +215,7 @@ impl Spawned<'_> {
             has_serial_work: false,
             plan: Plan { site: def.site, ..Plan::default() },
             timing: Default::default(),
+            needs_packing: false,
         }
     }
 

@@ -113,6 +113,7 @@ pub(super) fn allocate(
 
         let (arena, capacity) = (&mut planner.arena, runtime.memory.capacity(slot));
         arena.place();
+        segment.needs_packing = !arena.is_compact();
         if is_whole {
             let is_tight = segment.plan.arena_bytes == 0 || capacity == 0 || runtime.is_reserved;
             let slack = if is_tight { 0 } else { REPLAN_SLACK.min(runtime.memory.spare() / 16) };

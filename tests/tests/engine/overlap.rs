@@ -37,6 +37,34 @@ fn results_are_bit_identical_under_every_strategy_and_stream_count() {
 }
 
 #[test]
+fn auto_pipelines_slow_kernels_only_where_memory_allows() {
+    let slow = Probe::new(|moment| {
+        if moment != Moment::Infer {
+            thread::sleep(std::time::Duration::from_millis(2));
+        }
+        Ok(())
+    });
+    let pipelines = |joins: usize, memory_limit, reserve: Option<usize>| {
+        let graph = function(|builder, x| {
+            let x = (0..4).try_fold(x, |x, _| builder.apply(slow.clone(), &[x]))?;
+            // No two of these have one size, so only packing reuses their memory.
+            (0..joins).try_fold(x, |value, _| builder.apply(stepwell::ops::Concat(0), &[value, x]))
+        });
+        let options = SessionOptions { memory_limit, ..options(2, Strategy::Auto) };
+        let mut session = Probe::engine().model(graph).session_with(options).unwrap();
+        reserve.into_iter().for_each(|bytes| session.reserve(bytes).unwrap());
+        for length in [100, 101] {
+            run(&mut session, &[&noise(&[length], 0)]);
+        }
+        session.statistics().pipelined > 0
+    };
+    assert!(pipelines(0, None, None));
+    assert!(!pipelines(20, None, None));
+    assert!(!pipelines(0, Some(10_000), None));
+    assert!(!pipelines(0, None, Some(10_000)));
+}
+
+#[test]
 fn the_pipeline_resizes_on_its_own_thread_while_earlier_kernels_launch() {
     // The last kernel cannot be resized until the first has launched, so nothing else can pass.
     let (sender, receiver) = channel();
