@@ -52,6 +52,8 @@ def channel_norm(g, x, shape):
     if g.maybe():
         return g.node("InstanceNormalization", x, *vectors, epsilon=0.1), shape
     groups = g.pick(*(count for count in (1, 2, 3, shape[1]) if shape[1] % count == 0))
+    # ONNX Runtime's variance is a difference of squares, which loses digits to a large mean.
+    x = g.node("Tanh", x)
     return g.node("GroupNormalization", x, *vectors, num_groups=groups, epsilon=0.1), shape
 
 
