@@ -21,7 +21,7 @@ fn in_file(error: Error, path: &Path) -> Error {
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
     let read = || match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("npy") => Ok(vec![(String::new(), numpy::read_array(&fs::read(path)?[..])?)]),
+        Some("npy") => Ok(vec![(String::new(), numpy::read_array(fs::read(path)?)?)]),
         Some("npz") => numpy::read_archive(Cursor::new(fs::read(path)?)),
         Some("safetensors") => safetensors::read(&fs::read(path)?),
         #[cfg(feature = "onnx")]

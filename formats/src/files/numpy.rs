@@ -4,7 +4,10 @@ use std::io::{Read, Seek, Write};
 
 use npyz::{Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 use stepwell_components::{DType, Dims, Layout, Result, Tensor, TensorView};
-use stepwell_components::{bail, byte_size, ensure, error};
+use stepwell_components::{bail, byte_size, catch_panic, ensure, error, machine_bytes};
+
+/// NumPy's own limit on a header.
+const MAX_HEADER_BYTES: usize = 10_000;
 
 /// NumPy's kind and size of a type. It has no `bf16` and no narrow types.
 pub(super) fn type_code(dtype: DType) -> Option<String> {
@@ -18,9 +21,32 @@ pub(super) fn type_code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.size()))
 }
 
-pub(super) fn read_array(mut reader: impl Read) -> Result<Tensor> {
-    let header = NpyHeader::from_reader(&mut reader)
-        .map_err(|error| error!(Format, "not a NumPy array: {error}"))?;
+/// Takes the header off the front of `bytes`, within limits that its parser lacks: that allocates
+/// whatever length is claimed, and takes time exponential in the nesting of brackets.
+fn read_header(bytes: &mut &[u8]) -> Result<NpyHeader> {
+    let (length, rest) = match bytes.strip_prefix(b"\x93NUMPY") {
+        Some(&[1, _, a, b, ref rest @ ..]) => (u16::from_le_bytes([a, b]) as usize, rest),
+        Some(&[_, _, a, b, c, d, ref rest @ ..]) => {
+            (u32::from_le_bytes([a, b, c, d]) as usize, rest)
+        }
+        _ => bail!(Format, "not a NumPy array"),
+    };
+    ensure!(
+        length <= MAX_HEADER_BYTES,
+        Format,
+        "a header of {length} bytes is over the limit of {MAX_HEADER_BYTES}"
+    );
+    // An array of numbers opens two: the dictionary and the shape.
+    let brackets = rest.iter().take(length).filter(|byte| b"{[(".contains(byte)).count();
+    ensure!(brackets <= 2, Format, "the array holds records, or its header is corrupt");
+    // The parser multiplies the sizes, which panics in a build that checks for overflow.
+    catch_panic(|| Ok(NpyHeader::from_reader(bytes)?))
+        .map_err(|error| error!(Format, "not a NumPy array: {error}"))
+}
+
+pub(super) fn read_array(file: Vec<u8>) -> Result<Tensor> {
+    let mut data = &file[..];
+    let header = read_header(&mut data)?;
     let npyz::DType::Plain(described) = header.dtype() else {
         bail!(Unsupported, "the array holds records")
     };
@@ -31,19 +57,13 @@ pub(super) fn read_array(mut reader: impl Read) -> Result<Tensor> {
     let shape: Dims =
         header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
 
-    // The header's sizes are not trusted with an allocation.
-    let (expected, mut bytes) = (byte_size(dtype, &shape)?, Vec::new());
-    reader.take(expected as u64).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() == expected,
-        Format,
-        "the array is cut short: {} of {expected} bytes",
-        bytes.len()
-    );
+    let (expected, found) = (byte_size(dtype, &shape)?, data.len());
+    ensure!(found >= expected, Format, "the array is cut short: {found} of {expected} bytes");
+    let mut tensor = Tensor::from_bytes(dtype, &shape, &data[..expected])?;
+    drop(file);
     if described.endianness() == Endianness::Big {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        tensor.bytes_mut().chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
-    let tensor = Tensor::from_bytes(dtype, &shape, &bytes)?;
     if header.order() == Order::C {
         return Ok(tensor);
     }
@@ -54,13 +74,29 @@ pub(super) fn read_array(mut reader: impl Read) -> Result<Tensor> {
 pub(super) fn read_archive(reader: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
     let malformed = |error| error!(Format, "not a NumPy archive: {error}");
     let mut archive = zip::ZipArchive::new(reader).map_err(malformed)?;
-    let count = archive.len();
+    let (count, mut total) = (archive.len(), 0u64);
+    for index in 0..count {
+        total = total.saturating_add(archive.by_index_raw(index).map_err(malformed)?.size());
+    }
+    // A small archive can unpack to any size, and an array is held twice while it is read.
+    let most = machine_bytes() as u64 / 2;
+    ensure!(total <= most, OutOfMemory, "it unpacks to {total} bytes, over the limit of {most}");
     let read = |index| {
         let entry = archive.by_index(index).map_err(malformed)?;
         let name = entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned();
-        read_array(entry).map_err(|error| error.context(&name)).map(|tensor| (name, tensor))
+        let tensor = unpack(entry.size(), entry).and_then(read_array);
+        tensor.map_err(|error| error.context(&name)).map(|tensor| (name, tensor))
     };
     (0..count).map(read).collect()
+}
+
+/// The bytes of an archive's entry, which claims to have `size` of them.
+fn unpack(size: u64, entry: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    // Only a read past the end verifies the checksum.
+    let found = entry.take(size + 1).read_to_end(&mut bytes)?;
+    ensure!(found as u64 == size, Format, "it does not unpack to the {size} bytes that it claims");
+    Ok(bytes)
 }
 
 pub(super) fn write_array(writer: impl Write, tensor: &Tensor) -> Result {
