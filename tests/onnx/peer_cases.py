@@ -28,7 +28,8 @@ class Case:
     def __init__(self, opset=21, atol=2e-5, rtol=1e-4, peer="onnxruntime"):
         """The peer may also be "reference", for ONNX's own implementation in NumPy."""
         self.opset, self.atol, self.rtol, self.peer = opset, atol, rtol, peer
-        self.nodes, self.weights, self.feed, self.last = [], [], {}, []
+        self.nodes, self.weights, self.feed, self.last = [], {}, {}, []
+        self.substitutes = {}
 
     def name(self, value):
         if value is None or isinstance(value, str):
@@ -37,7 +38,13 @@ class Case:
         if isinstance(value, Fed):
             self.feed[name] = value.array
         else:
-            self.weights.append(numpy_helper.from_array(np.asarray(value), name))
+            self.weights[name] = np.asarray(value)
+        return name
+
+    def substitute(self, value, change):
+        """Names an input or a weight, of which the peer is given `change(array)`."""
+        name = self.name(value)
+        self.substitutes[name] = np.asarray(change((self.feed | self.weights)[name]))
         return name
 
     def add(self, op, *inputs, outputs=1, **attributes):
@@ -48,17 +55,25 @@ class Case:
         self.nodes.append(helper.make_node(op, names, self.last, domain=domain, **attributes))
         return self.last[0] if outputs == 1 else self.last
 
-    def write(self, folder):
+    def model(self, feed, weights):
         ports = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in self.feed.items()
+            for name, x in feed.items()
         ]
+        constants = [numpy_helper.from_array(x, name) for name, x in weights.items()]
         results = [helper.make_empty_tensor_value_info(name) for name in self.last]
-        graph = helper.make_graph(self.nodes, "case", ports, results, self.weights)
+        graph = helper.make_graph(self.nodes, "case", ports, results, constants)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        expected = self.session(model).run(None, self.feed)
-        zoo.write(folder, model, [(list(self.feed.values()), expected)], self.rtol, self.atol)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def write(self, folder):
+        feed, weights = (
+            {name: self.substitutes.get(name, x) for name, x in arrays.items()}
+            for arrays in (self.feed, self.weights)
+        )
+        expected = self.session(self.model(feed, weights)).run(None, feed)
+        cases = [(list(self.feed.values()), expected)]
+        zoo.write(folder, self.model(self.feed, self.weights), cases, self.rtol, self.atol)
 
     def session(self, model):
         if self.peer == "reference":
@@ -66,8 +81,6 @@ class Case:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Without it, ONNX Runtime's 8-bit products saturate on processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         return ort.InferenceSession(model.SerializeToString(), options)
 
 

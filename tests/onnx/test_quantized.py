@@ -28,6 +28,14 @@ def zeros(rng, dtype, *shape):
     return codes(rng, dtype, *shape) if rng.integers(2) else np.zeros(shape, dtype)
 
 
+def right_operand(case, signs, values, zero):
+    """Without VNNI, ONNX Runtime's products of u8 and i8 saturate. So it is given the same product
+    with these codes and their zero point 128 higher, as u8."""
+    if signs != (np.uint8, np.int8):
+        return values, zero
+    return [case.substitute(part, lambda x: x.view(np.uint8) ^ 128) for part in (values, zero)]
+
+
 def conversion(rng):
     case, dtype = Case(), pick(rng, np.uint8, np.int8, np.int16, np.uint16, int4, uint4)
     shape, axis, block = (
@@ -64,12 +72,15 @@ def matmul(rng):
     form = pick(
         rng, "sums", "codes", *(() if batches[0] else ("gemm",)), *(("reals",) * (left == np.uint8))
     )
+    if form == "gemm":
+        b = codes(rng, right, columns, depth)
+    b, b_zero = right_operand(case, (left, right), b, b_zero)
     if form == "sums":
         case.add("MatMulInteger", a, b, a_zero, b_zero)
     elif form == "codes":
         case.add("QLinearMatMul", a, a_scale, a_zero, b, b_scale, b_zero, *result)
     elif form == "gemm":
-        inputs = a, a_scale, a_zero, codes(rng, right, columns, depth), b_scale, b_zero
+        inputs = a, a_scale, a_zero, b, b_scale, b_zero
         bias = codes(rng, np.int16, columns).astype(np.int32)
         case.add("com.microsoft.QGemm", *inputs, bias, *pick(rng, (), result), transB=1, alpha=0.5)
     else:
@@ -85,6 +96,7 @@ def dynamic(rng):
         pick(rng, (), (columns,)),
     )
     b, b_scale, b_zero = codes(rng, dtype, 52, columns), scales(rng, *own), zeros(rng, dtype, *own)
+    b, b_zero = right_operand(case, (np.uint8, dtype), b, b_zero)
     bias = floats(rng, *pick(rng, (columns,), (2, 1, 1), (1, 1, 1, columns)))
     if rng.integers(4) == 0:
         case.add(
@@ -115,7 +127,8 @@ def window(rng):
 def conv(rng):
     case, (left, right), (shape, filters, attributes) = Case(), pick(rng, *SIGNS), window(rng)
     x, w = image(rng, case, codes(rng, left, *shape)), either(rng, codes(rng, right, *filters))
-    x_zero, w_zero = codes(rng, left), zeros(rng, right)
+    x_zero = codes(rng, left)
+    w, w_zero = right_operand(case, (left, right), w, zeros(rng, right))
     if rng.integers(2):
         case.add("ConvInteger", x, w, x_zero, w_zero, **attributes)
         return case
