@@ -11,6 +11,7 @@ pub(crate) mod math;
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 pub(crate) use fearless_simd::prelude::*;
 use fearless_simd::{Fallback, Level};
@@ -92,23 +93,36 @@ impl InstructionSet {
     /// Whether vector additions run beside multiply-adds instead of in their place, as they do on
     /// AMD's processors from Zen 3 on.
     pub(crate) fn has_spare_adders(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        if self.lanes() >= 8 {
-            static IS_ZEN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-                let (vendor, version) = (x86::__cpuid(0), x86::__cpuid(1).eax);
-                let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
-                let family = (version >> 8 & 0xF) + (version >> 20 & 0xFF);
-                name.as_flattened() == b"AuthenticAMD" && family >= 0x19
-            });
-            return *IS_ZEN;
-        }
-        false
+        self.lanes() >= 8 && amd_family() >= ZEN_3_AND_4
+    }
+
+    /// Whether the caches deliver operands fast enough for both. With AVX2, they do from Zen 5 on.
+    pub(crate) fn feeds_spare_adders(self) -> bool {
+        self.has_spare_adders() && (self.lanes() == 16 || amd_family() > ZEN_3_AND_4)
     }
 
     /// The columns in a panel of packed weights.
     pub(crate) fn panel_width(self) -> usize {
         self.lanes() * with_token!(self, simd => panel_vectors(simd))
     }
+}
+
+const ZEN_3_AND_4: u32 = 0x19;
+
+/// The processor's family if AMD made it, and otherwise 0.
+fn amd_family() -> u32 {
+    static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let (vendor, version) = (x86::__cpuid(0), x86::__cpuid(1).eax);
+            let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+            if name.as_flattened() == b"AuthenticAMD" {
+                return (version >> 8 & 0xF) + (version >> 20 & 0xFF);
+            }
+        }
+        0
+    });
+    *FAMILY
 }
 
 impl Default for InstructionSet {

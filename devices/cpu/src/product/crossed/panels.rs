@@ -52,7 +52,12 @@ impl Format {
         let (vectors, padded) = (columns.div_ceil(lanes), columns.div_ceil(width) * VECTORS);
         let scaling = depth / lanes * if is_gathered { 400 } else { 200 } + 3000;
         let is_faster = (37 * depth + 100) * padded + scaling < 50 * depth * vectors;
-        (isa.has_spare_adders() && is_faster).then(|| Self::new(isa, (depth, columns), precision))
+        // No other form keeps `f16` at half width, which is worth a little arithmetic.
+        let suits = match precision {
+            Precision::F16 => isa.has_spare_adders(),
+            _ => isa.feeds_spare_adders(),
+        };
+        (suits && is_faster).then(|| Self::new(isa, (depth, columns), precision))
     }
 
     /// The format of a matrix with a depth of at least four.
