@@ -101,9 +101,17 @@ pub(crate) unsafe fn dot<S: Simd, const VNNI: bool>(
             _ => {}
         }
     }
-    let (a, b): (S::u16s, S::i16s) = (a.bitcast(), b.bitcast());
-    let (even, odd): (S::i16s, S::i16s) = ((a & 0xFF).bitcast(), (a >> 8).bitcast());
-    sums + (even.pairwise_dot_product((b << 8) >> 8) + odd.pairwise_dot_product(b >> 8))
+    let a: S::u16s = a.bitcast();
+    let [even, odd] = [(a & 0xFF).bitcast(), (a >> 8).bitcast()];
+    sums + (half_dot::<S>(even, b, 0) + half_dot::<S>(odd, b, 1))
+}
+
+/// Two of the products of [`dot`]: those of the even bytes if `half` is 0, and else of the odd ones.
+/// `a` has just those bytes, each in 16 bits.
+#[inline(always)]
+pub(crate) fn half_dot<S: Simd>(a: Words<S>, b: Words<S>, half: usize) -> Words<S> {
+    let (a, b): (S::i16s, S::i16s) = (a.bitcast(), b.bitcast());
+    a.pairwise_dot_product(if half == 0 { b << 8 } else { b } >> 8)
 }
 
 /// `x`, rounded to even and clamped, in the low bits of each lane. NaN gives the lower bound.

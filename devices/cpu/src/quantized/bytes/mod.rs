@@ -69,7 +69,8 @@ impl Kernel {
         let nanos = byte_size(DType::U8, &[packing.length()])?.saturating_mul(rows.max(4))
             / (7 * self.isa.lanes());
         let sizes = (rows, packing.columns.0, packing.width);
-        let tiling = Tiling::new(resize, sizes, starts.column_stride(0), nanos);
+        let row_bytes = starts.column_stride(0).saturating_mul(tile::passes(self.isa));
+        let tiling = Tiling::new(resize, sizes, row_bytes, nanos);
         let columns = order[order.len() - row_axes..].iter().map(|&axis| shape[axis]).product();
         let size = (elements(shape) / columns, columns);
         Ok(Job { kernel: self.clone(), packing, operands, tiling, rows, size })
@@ -147,10 +148,13 @@ struct Band {
 }
 
 impl Job {
-    /// Words for the columns, for the right operand unless it is packed, and for the left.
-    fn workspace_parts(&self) -> [usize; 3] {
+    /// Words for the columns, for the right operand unless it is packed, for the left, and for its
+    /// halves if there are two passes.
+    fn workspace_parts(&self) -> [usize; 4] {
         let right = if self.kernel.weights.is_some() { 0 } else { self.packing.length() };
-        [4 * self.packing.padded_columns(), right, self.operands.left.workspace().div_ceil(QUAD)]
+        let left = &self.operands.left;
+        let halves = if tile::passes(self.kernel.isa) == 2 { left.length / QUAD * 2 } else { 0 };
+        [4 * self.packing.padded_columns(), right, left.workspace().div_ceil(QUAD), halves]
     }
 
     fn workspace(&self) -> usize {
@@ -167,10 +171,11 @@ impl Job {
     ) {
         let (packing, Operands { left, products, runs: (runs, quads), .. }) =
             (&self.packing, &self.operands);
-        let [tables, packed, copied] = self
+        let [tables, packed, copied, halves] = self
             .workspace_parts()
             .map(|length| workspace.split_off_mut(..length).expect("it fits"));
         let (left, zero) = left.get(io.input(0), io.input(2)[0], cast_slice_mut(copied));
+        let by_pass = self.split(left, cast_slice_mut(halves));
         let mut output = Matrix::new(output, self.size.0, self.size.1);
         for product in 0..products.as_ref().map_or(1, |nest| nest.rows() * nest.columns()) {
             let offset = |at| products.as_ref().map_or(0, |nest| nest.offset(at, product));
@@ -200,7 +205,7 @@ impl Job {
                     let count = strips.len();
                     for (index, own) in strips.enumerate() {
                         let strip = Strip {
-                            left,
+                            left: by_pass.map(|left| &left[first..]),
                             rows: &band.starts[own.clone()],
                             row_sums: if has_zeros { &band.sums[own.clone()] } else { &[] },
                             runs,
@@ -215,6 +220,20 @@ impl Job {
                 },
             );
         }
+    }
+
+    /// The left operand as a [`Strip`] takes it: split into `halves`, unless that is empty.
+    fn split<'a>(&self, left: &'a [u8], halves: &'a mut [u16]) -> [&'a [u8]; 2] {
+        if halves.is_empty() {
+            return [left; 2];
+        }
+        let (evens, odds) = halves.split_at_mut(halves.len() / 2);
+        let places = evens.iter_mut().zip(&mut *odds).zip(left.as_chunks().0);
+        dispatch!(self.kernel.isa, _simd => for ((even, odd), &pair) in places {
+            let pair = u16::from_le_bytes(pair);
+            (*even, *odd) = (pair & 0xFF, pair >> 8);
+        });
+        [cast_slice(evens), cast_slice(odds)]
     }
 
     /// Finds the starts of `rows`, and their sums if it is given the left operand and its zero.

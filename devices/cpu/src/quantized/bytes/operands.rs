@@ -34,8 +34,10 @@ pub(super) fn packing(
 
 /// The left operand as the product reads it: unsigned, with its rows made of whole words.
 pub(super) struct Left {
-    /// The copy into the workspace, unless it is read in place, and the bytes that that takes.
-    copy: Option<(BoxCopy, usize)>,
+    /// The copy into the workspace, unless it is read in place.
+    copy: Option<BoxCopy>,
+    /// In bytes.
+    pub length: usize,
     has_padding: bool,
     is_signed: bool,
 }
@@ -52,13 +54,13 @@ impl Left {
         let (has_padding, is_signed) = (shape != padded, dtype == DType::I8);
         let is_ready = !has_padding && !is_signed && Layout::strided(shape, &strides).is_dense();
         let first = corner.iter().zip(&to).map(|(at, stride)| at * stride).sum();
-        let copy = || (BoxCopy::new(shape, Side(0, strides), Side(first, to)), length);
-        Ok(Self { copy: (!is_ready).then(copy), has_padding, is_signed })
+        let copy = || BoxCopy::new(shape, Side(0, strides), Side(first, to));
+        Ok(Self { copy: (!is_ready).then(copy), length, has_padding, is_signed })
     }
 
     /// The bytes of workspace that [`get`](Self::get) takes.
     pub(super) fn workspace(&self) -> usize {
-        self.copy.as_ref().map_or(0, |(_, length)| *length)
+        self.copy.as_ref().map_or(0, |_| self.length)
     }
 
     /// The operand and its zero, which the padding holds.
@@ -68,8 +70,8 @@ impl Left {
         zero: u8,
         workspace: &'a mut [u8],
     ) -> (&'a [u8], u8) {
-        let Some((copy, length)) = &self.copy else { return (input, zero) };
-        let (target, flip) = (&mut workspace[..*length], if self.is_signed { 0x80 } else { 0 });
+        let Some(copy) = &self.copy else { return (input, zero) };
+        let (target, flip) = (&mut workspace[..self.length], if self.is_signed { 0x80 } else { 0 });
         if self.has_padding {
             target.fill(zero);
         }

@@ -6,7 +6,7 @@ use super::packing::QUAD;
 use crate::InstructionSet;
 use crate::matrix::Matrix;
 use crate::quantized::tiling::even_runs;
-use crate::simd::bytes::{Words, dispatch_dot, dot, low_bytes, round};
+use crate::simd::bytes::{Words, dispatch_dot, dot, half_dot, low_bytes, round};
 use crate::simd::{Bytes, Floats, Simd, SimdBase, SimdInt, load, panel_vectors, prefetch, store};
 
 /// What each column's sum becomes: `(sum + offset - zero * row's sum) * scale + bias`.
@@ -37,7 +37,8 @@ pub(super) enum Sink<'a, 'm> {
 
 /// Rows of the left operand, times one panel.
 pub(super) struct Strip<'a> {
-    pub left: &'a [u8],
+    /// For each of the [`passes`]. Two have its even bytes and its odd ones, each in 16 bits.
+    pub left: [&'a [u8]; 2],
     /// Where each row starts in `left`.
     pub rows: &'a [usize],
     /// The sum of each row, less its zeros. There are none if every column's zero is 0.
@@ -52,6 +53,16 @@ pub(super) struct Strip<'a> {
     pub columns: Columns<'a>,
     /// Memory that will be read next, to fetch while this computes.
     pub upcoming: &'a [i32],
+}
+
+/// How often a tile goes over the depth. Without VNNI it takes half of the bytes at a time, which
+/// leaves the most registers for sums.
+pub(super) fn passes(isa: InstructionSet) -> usize {
+    dispatch_dot!(isa, _simd, VNNI => passes_with(VNNI))
+}
+
+const fn passes_with(vnni: bool) -> usize {
+    if vnni { 1 } else { 2 }
 }
 
 /// Computes `strip`. Panics if an operand is too short.
@@ -76,15 +87,15 @@ unsafe fn by_tiles<S: Simd, const VNNI: bool>(simd: S, strip: &Strip<'_>, sink: 
     let last = |list: &[usize]| list.iter().copied().max().unwrap_or(0);
     let reach =
         last(strip.rows).saturating_add(last(strip.runs)).saturating_add(strip.quads * QUAD);
-    assert!(steps == 0 || reach <= strip.left.len() && steps <= strip.panel.len() / width);
+    let length = strip.left[0].len().min(strip.left[1].len());
+    assert!(steps == 0 || reach <= length && steps <= strip.panel.len() / width);
     assert!(rows == strip.rows.len() && (1..=panel_vectors(simd)).contains(&vectors));
     assert!(offsets.len().min(zeros.len()).min(scales.len()).min(biases.len()) >= width);
     assert!(strip.row_sums.is_empty() || strip.row_sums.len() == rows);
 
-    // Without VNNI, the operands' halves take registers too.
-    let tiles = even_runs(rows, if VNNI { 6 } else { 4 });
-    let mut ahead =
-        (strip.upcoming.as_ptr(), strip.upcoming.len().div_ceil((tiles.len() * steps).max(1)));
+    let tiles = even_runs(rows, 6);
+    let all_steps = tiles.len() * passes_with(VNNI) * steps;
+    let mut ahead = (strip.upcoming.as_ptr(), strip.upcoming.len().div_ceil(all_steps.max(1)));
     for own in tiles {
         macro_rules! by_height {
             ($vectors:literal) => {
@@ -93,7 +104,7 @@ unsafe fn by_tiles<S: Simd, const VNNI: bool>(simd: S, strip: &Strip<'_>, sink: 
             ($vectors:literal: $($height:literal)+) => {
                 match own.len() {
                     // SAFETY: the asserts above cover every row, run and column of the strip.
-                    $($height if VNNI || $height <= 4 => unsafe {
+                    $($height => unsafe {
                         let sums = tile::<S, VNNI, $height, $vectors>(simd, strip, own.start, &mut ahead);
                         finish(simd, sums, strip, own.start, sink);
                     },)+
@@ -130,7 +141,7 @@ unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usiz
     (upcoming, pace): &mut (*const i32, usize),
 ) -> [[Words<S>; VECTORS]; ROWS] {
     let (lanes, zero) = (Floats::<S>::LEN, Words::<S>::splat(simd, 0));
-    let (mut right, mut ahead, pace) = (strip.panel.as_ptr(), *upcoming, *pace);
+    let (mut ahead, pace) = (*upcoming, *pace);
     let (mut weights, starts) = ([zero; VECTORS], &strip.rows[top..][..ROWS]);
     // SAFETY: every access is to the columns, the panel or a run of a row.
     unsafe {
@@ -146,26 +157,32 @@ unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usiz
                 }
             }
         }
-        for &run in strip.runs {
-            let left: [*const i32; ROWS] = std::array::from_fn(|row| {
-                strip.left.as_ptr().wrapping_add(starts[row] + run).cast()
-            });
-            for step in 0..strip.quads {
-                prefetch(ahead.cast());
-                if VECTORS * lanes > 32 && ROWS <= 4 {
-                    prefetch(ahead.wrapping_add(pace / 2).cast());
-                }
-                for vector in 0..VECTORS {
-                    weights[vector] = load_words(simd, right.add(vector * lanes));
-                }
-                for row in 0..ROWS {
-                    let bytes = Words::<S>::splat(simd, left[row].add(step).read_unaligned());
-                    for vector in 0..VECTORS {
-                        sums[row][vector] =
-                            dot::<S, VNNI>(simd, sums[row][vector], bytes, weights[vector]);
+        for pass in 0..passes_with(VNNI) {
+            let mut right = strip.panel.as_ptr();
+            for &run in strip.runs {
+                let left: [*const i32; ROWS] = std::array::from_fn(|row| {
+                    strip.left[pass].as_ptr().wrapping_add(starts[row] + run).cast()
+                });
+                for step in 0..strip.quads {
+                    prefetch(ahead.cast());
+                    if VECTORS * lanes > 32 && ROWS <= 4 {
+                        prefetch(ahead.wrapping_add(pace / 2).cast());
                     }
+                    for vector in 0..VECTORS {
+                        weights[vector] = load_words(simd, right.add(vector * lanes));
+                    }
+                    for row in 0..ROWS {
+                        let bytes = Words::<S>::splat(simd, left[row].add(step).read_unaligned());
+                        for vector in 0..VECTORS {
+                            let (sum, weights) = (sums[row][vector], weights[vector]);
+                            sums[row][vector] = match VNNI {
+                                true => dot::<S, VNNI>(simd, sum, bytes, weights),
+                                false => sum + half_dot::<S>(bytes, weights, pass),
+                            };
+                        }
+                    }
+                    (right, ahead) = (right.add(VECTORS * lanes), ahead.wrapping_add(pace));
                 }
-                (right, ahead) = (right.add(VECTORS * lanes), ahead.wrapping_add(pace));
             }
         }
         *upcoming = ahead;
