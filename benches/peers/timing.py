@@ -61,12 +61,14 @@ def python_timer(
         for feed in [*feeds] * 2:
             call(feed)
         times: list[int] = []
-        end = time.perf_counter() + seconds
+        clock = time.perf_counter_ns
+        end = clock() + seconds * 1e9
         for feed in cycle(feeds):
-            start = time.perf_counter_ns()
+            start = clock()
             call(feed)
-            times.append(time.perf_counter_ns() - start)
-            if len(times) >= 5 and time.perf_counter() > end:
+            stop = clock()
+            times.append(stop - start)
+            if len(times) >= 5 and stop > end:
                 break
         if has_workers:
             time.sleep(0.1)  # Lets them stop spinning before the next runtime is timed.

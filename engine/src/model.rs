@@ -8,7 +8,7 @@ use stepwell_components::device::{Device, DeviceRuntime, GraphId};
 use stepwell_components::entities::Name;
 use stepwell_components::port::{Form, Port};
 use stepwell_components::program::{Carry, Program};
-use stepwell_components::{Result, catch_panic, error};
+use stepwell_components::{Error, Result, catch_panic, error};
 use stepwell_graph::{Graph, Metadata, Target, Targets, Weight, lower, rewrite};
 
 use crate::{Engine, Session, SessionOptions};
@@ -40,6 +40,7 @@ pub(crate) struct Ports {
     /// Those that the model lists, and after the inputs its weights.
     pub list: Vec<Port>,
     listed: usize,
+    first_weight: usize,
     by_name: AHashMap<Name, usize>,
 }
 
@@ -51,9 +52,11 @@ impl Ports {
     ) -> Self {
         let list: Vec<Port> =
             ports.chain(weights.iter().map(|weight| &weight.port)).cloned().collect();
+        let first_weight = list.len() - weights.len();
         Self {
             kind,
-            listed: list.len() - weights.len(),
+            listed: list[..first_weight].partition_point(|port| port.form != Form::Part),
+            first_weight,
             by_name: list
                 .iter()
                 .enumerate()
@@ -64,9 +67,9 @@ impl Ports {
         }
     }
 
+    #[inline]
     pub(crate) fn listed(&self) -> &[Port] {
-        let ports = &self.list[..self.listed];
-        &ports[..ports.partition_point(|port| port.form != Form::Part)]
+        &self.list[..self.listed]
     }
 
     /// The position of `name`. Callers mostly keep the model's order, so `likely` is tried first.
@@ -80,11 +83,14 @@ impl Ports {
             ..=8 => self.list.iter().position(|port| *port.name == *name),
             _ => self.by_name.get(name).copied(),
         };
-        found.ok_or_else(|| {
-            let names: Vec<&str> = self.listed().iter().map(|port| &*port.name).collect();
-            let kind = if self.listed < self.list.len() { "input or weight" } else { self.kind };
-            error!(Invalid, "the model has no {kind} '{name}'; it has: {}", names.join(", "))
-        })
+        found.ok_or_else(|| self.unknown(name))
+    }
+
+    #[cold]
+    fn unknown(&self, name: &str) -> Error {
+        let names: Vec<&str> = self.listed().iter().map(|port| &*port.name).collect();
+        let kind = if self.first_weight < self.list.len() { "input or weight" } else { self.kind };
+        error!(Invalid, "the model has no {kind} '{name}'; it has: {}", names.join(", "))
     }
 }
 
@@ -107,7 +113,7 @@ impl Shared {
 
     /// The weight that is input number `input`.
     pub(crate) fn weight(&self, input: usize) -> &Weight {
-        &self.graph.weights()[input - self.inputs.listed]
+        &self.graph.weights()[input - self.inputs.first_weight]
     }
 }
 
@@ -128,7 +134,7 @@ impl Model {
             Ports::new("output", graph.outputs(), &[]),
         );
         Self(Arc::new(Shared {
-            first_fixed_weight: inputs.listed + graph.updates().len(),
+            first_fixed_weight: inputs.first_weight + graph.updates().len(),
             engine,
             graph,
             inputs,
@@ -139,11 +145,13 @@ impl Model {
     }
 
     /// The inputs, in the model's order.
+    #[inline]
     pub fn inputs(&self) -> &[Port] {
         self.0.inputs.listed()
     }
 
     /// The outputs, in the model's order.
+    #[inline]
     pub fn outputs(&self) -> &[Port] {
         self.0.outputs.listed()
     }

@@ -1,5 +1,6 @@
 //! Runs a model over and over on the inputs from the command line, for timing it.
 
+use std::hint::black_box;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -48,7 +49,12 @@ impl<'a> Stepper<'a> {
             views(&self.sets[self.steps % self.sets.len()], &self.carried, self.steps == 0);
         self.steps += 1;
         let start = Instant::now();
-        self.session.run(inputs).map(|_| start.elapsed())
+        let outputs = self.session.run(inputs)?;
+        // A caller looks at its outputs, but would leave carried ones on their device.
+        if self.carried.is_empty() {
+            outputs.iter().for_each(|output| _ = black_box(output));
+        }
+        Ok(start.elapsed())
     }
 
     pub(crate) fn warm_up(&mut self) -> Result {

@@ -11,7 +11,7 @@ use stepwell::extend::{Dims, Layout, byte_size};
 use stepwell::{DType, Port, Tensor, TensorView, Value, error};
 
 use crate::errors::Outcome;
-use crate::spares;
+use crate::spares::Spares;
 
 fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("stepwell._arrays")
@@ -19,11 +19,12 @@ fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
 
 /// NumPy's type for `dtype`.
 #[inline]
-pub(crate) fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
+pub(crate) fn descriptor(py: Python<'_>, dtype: DType) -> Outcome<&Bound<'_, PyArrayDescr>> {
     static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] =
         [const { PyOnceLock::new() }; DType::ALL.len()];
-    let find = || {
-        Ok::<_, PyErr>(helpers(py)?.call_method1("numpy_type", (dtype.to_string(),))?.extract()?)
+    let find = || -> Outcome<_> {
+        let found = helpers(py)?.call_method1("numpy_type", (dtype.to_string(),))?;
+        Ok(found.extract().map_err(PyErr::from)?)
     };
     Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py))
 }
@@ -49,7 +50,7 @@ pub(crate) struct Borrowed<'py> {
 impl<'py> Borrowed<'py> {
     /// Borrows `value`, or a copy if it is no array or lies backwards, unaligned or swapped.
     /// Lists and numbers take the `declared` type.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(value: &Bound<'py, PyAny>, declared: DType) -> Outcome<Self> {
         let expected = descriptor(value.py(), declared)?;
         if let Ok(array) = value.cast::<PyUntypedArray>()
@@ -59,34 +60,33 @@ impl<'py> Borrowed<'py> {
         {
             return Ok(borrowed);
         }
+        Self::converted(value, expected)
+    }
+
+    #[cold]
+    fn converted(value: &Bound<'py, PyAny>, expected: &Bound<'py, PyArrayDescr>) -> Outcome<Self> {
         let array = helpers(value.py())?.call_method1("dense", (value, expected))?;
         let array = array.cast_into::<PyUntypedArray>().map_err(PyErr::from)?;
         let borrowed = Self::in_place(&array, element_type(&array.dtype())?);
         Ok(borrowed.ok_or_else(|| error!(Invalid, "NumPy did not give a dense array"))?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn in_place(array: &Bound<'py, PyUntypedArray>, dtype: DType) -> Option<Self> {
-        let in_elements = |&bytes: &isize| {
-            usize::try_from(bytes)
-                .ok()
-                .filter(|bytes| bytes % dtype.size() == 0)
-                .map(|bytes| bytes / dtype.size())
-        };
         let strides = match array.is_c_contiguous() {
             true => Box::default(),
-            false => array.strides().iter().map(in_elements).collect::<Option<_>>()?,
+            false => in_elements(array.strides(), dtype)?,
         };
         let shape = Dims::from_slice(array.shape());
         array.is_aligned().then(|| Self { array: array.clone(), dtype, shape, strides })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn view(&self) -> stepwell::Result<TensorView<'_>> {
         let Self { array, dtype, shape, strides } = self;
         let length = match **strides {
             [] => byte_size(*dtype, shape)?,
-            _ => Layout::strided(shape, strides).extent(shape) * dtype.size(),
+            _ => self.strided_length(),
         };
         let bytes = match length {
             0 => &[][..],
@@ -98,36 +98,68 @@ impl<'py> Borrowed<'py> {
         };
         TensorView::strided(*dtype, shape, strides, bytes)
     }
+
+    #[cold]
+    fn strided_length(&self) -> usize {
+        Layout::strided(&self.shape, &self.strides).extent(&self.shape) * self.dtype.size()
+    }
+}
+
+/// Strides in elements, if those in `bytes` are whole and go forwards.
+#[cold]
+fn in_elements(bytes: &[isize], dtype: DType) -> Option<Box<[usize]>> {
+    let forwards = bytes.iter().map(|&bytes| usize::try_from(bytes).ok());
+    forwards
+        .map(|bytes| bytes?.is_multiple_of(dtype.size()).then_some(bytes? / dtype.size()))
+        .collect()
 }
 
 /// A dense array that nobody else has, with arbitrary values.
-#[inline]
+#[inline(always)]
 fn blank<'py>(
     py: Python<'py>,
-    dtype: DType,
-    shape: &[usize],
-) -> PyResult<Bound<'py, PyUntypedArray>> {
+    (dtype, shape): (DType, &[usize]),
+    spares: &mut Spares,
+) -> Outcome<Bound<'py, PyUntypedArray>> {
     let descriptor = descriptor(py, dtype)?;
-    if let Some(array) = spares::find(descriptor, shape) {
+    if let Some(array) = spares.find(descriptor, shape) {
         return Ok(array);
     }
-    let (descriptor, rank) = (descriptor.clone().into_dtype_ptr(), shape.len() as _);
-    // SAFETY: a tensor's sizes fit in `isize`, NumPy only reads them, and it takes over the
-    // reference to the descriptor.
-    let array = unsafe {
-        let array =
-            PY_ARRAY_API.PyArray_Empty(py, rank, shape.as_ptr().cast_mut().cast(), descriptor, 0);
-        Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked::<PyUntypedArray>()
-    };
-    spares::keep(&array, array.len() * dtype.size());
+    let array = empty(descriptor, shape)?;
+    spares.keep(&array, array.len() * dtype.size());
     Ok(array)
 }
 
+#[inline(never)]
+fn empty<'py>(
+    descriptor: &Bound<'py, PyArrayDescr>,
+    shape: &[usize],
+) -> Outcome<Bound<'py, PyUntypedArray>> {
+    let py = descriptor.py();
+    let (descriptor, rank) = (descriptor.clone().into_dtype_ptr(), shape.len() as _);
+    // SAFETY: a tensor's sizes fit in `isize`, NumPy only reads them, and it takes over the
+    // reference to the descriptor.
+    unsafe {
+        let array =
+            PY_ARRAY_API.PyArray_Empty(py, rank, shape.as_ptr().cast_mut().cast(), descriptor, 0);
+        Ok(Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked())
+    }
+}
+
 /// An array that owns a copy of `tensor`.
-#[inline]
 pub(crate) fn to_array<'py>(py: Python<'py>, tensor: TensorView<'_>) -> Outcome<Bound<'py, PyAny>> {
+    to_spare_array(py, tensor, &mut Spares::default())
+}
+
+/// The same, in one of `spares` if there is one to take.
+#[inline(always)]
+pub(crate) fn to_spare_array<'py>(
+    py: Python<'py>,
+    tensor: TensorView<'_>,
+    spares: &mut Spares,
+) -> Outcome<Bound<'py, PyAny>> {
     let (dtype, shape) = (tensor.dtype(), tensor.shape());
-    let (array, length) = (blank(py, dtype, shape)?, byte_size(dtype, shape)?);
+    let (array, length) = (blank(py, (dtype, shape), spares)?, byte_size(dtype, shape)?);
     // SAFETY: the array is dense, has this many bytes at an address that is not null, and is not
     // known to anyone else.
     let bytes = unsafe {

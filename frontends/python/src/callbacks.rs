@@ -137,7 +137,7 @@ pub(crate) fn read_node(
 
 fn dtypes(op: &Bound<'_, PyAny>, inputs: &[DType]) -> Outcome<DTypes> {
     let inputs =
-        inputs.iter().map(|&dtype| descriptor(op.py(), dtype)).collect::<PyResult<Vec<_>>>()?;
+        inputs.iter().map(|&dtype| descriptor(op.py(), dtype)).collect::<Outcome<Vec<_>>>()?;
     op.call_method1("dtypes", (inputs,))?.try_iter()?.map(|dtype| element_type(&dtype?)).collect()
 }
 

@@ -9,7 +9,8 @@ use stepwell::{Error, ErrorKind};
 /// Either kind of failure, so that `?` works on both.
 pub(crate) enum Failure {
     Engine(Error),
-    Python(PyErr),
+    /// Boxed, so that results stay small.
+    Python(Box<PyErr>),
 }
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
@@ -21,8 +22,9 @@ impl From<Error> for Failure {
 }
 
 impl From<PyErr> for Failure {
+    #[cold]
     fn from(error: PyErr) -> Self {
-        Self::Python(error)
+        Self::Python(Box::new(error))
     }
 }
 
@@ -30,7 +32,7 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Engine(error) => Python::attach(|py| raise(py, &error)),
-            Failure::Python(error) => error,
+            Failure::Python(error) => *error,
         }
     }
 }
@@ -60,6 +62,6 @@ fn raise(py: Python<'_>, error: &Error) -> PyErr {
 pub(crate) fn call_back<T>(work: impl FnOnce(Python<'_>) -> Outcome<T>) -> stepwell::Result<T> {
     Python::attach(work).map_err(|failure| match failure {
         Failure::Engine(error) => error,
-        Failure::Python(error) => Error::caused_by(ErrorKind::System, error),
+        Failure::Python(error) => Error::caused_by(ErrorKind::System, *error),
     })
 }

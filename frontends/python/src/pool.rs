@@ -5,10 +5,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
-use stepwell::{Model, Session, SessionOptions, error};
+use stepwell::{Model, SessionOptions, error};
 
 use crate::errors::Outcome;
-use crate::{engine, session, step};
+use crate::step::{self, Stepper};
+use crate::{engine, session};
 
 /// As many sessions of one model as there have been calls at once.
 #[pyclass(frozen, subclass, module = "stepwell._native")]
@@ -17,11 +18,11 @@ pub(crate) struct SessionPool {
     source: OnceLock<(Model, SessionOptions)>,
     /// Locked only while the GIL is held, so a fork never finds it locked. Each is boxed because it
     /// is large, and moves on every call.
-    idle: Mutex<Vec<Box<Session>>>,
+    idle: Mutex<Vec<Box<Stepper>>>,
 }
 
 impl SessionPool {
-    fn idle(&self) -> MutexGuard<'_, Vec<Box<Session>>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<Box<Stepper>>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -29,7 +30,7 @@ impl SessionPool {
     fn with_session<T>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&Model, &mut Session) -> Outcome<T>,
+        work: impl FnOnce(&Model, &mut Stepper) -> Outcome<T>,
     ) -> Outcome<T> {
         let (model, options) =
             self.source.get().ok_or_else(|| error!(Invalid, "the session has no model"))?;
@@ -83,14 +84,14 @@ impl SessionPool {
         self.with_session(py, |model, session| {
             step::run((model, session), input_feed, run_options, |results| {
                 if !names_some {
-                    return results.to_list();
+                    return results.list();
                 }
                 let mut values = SmallVec::<[_; 4]>::new();
                 for name in output_names.try_iter()? {
                     let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
                     values.push(results.get(name.to_str()?)?);
                 }
-                Ok(PyList::new(py, values)?)
+                Ok(PyList::new(py, &values)?)
             })
         })
     }

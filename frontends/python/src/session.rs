@@ -13,46 +13,43 @@ use crate::arrays::to_array;
 use crate::errors::{Outcome, call_back};
 use crate::interrupt::{self, detached};
 use crate::profile::Profile;
-use crate::step::{self, Results, set_inputs};
+use crate::spares::Spares;
+use crate::step::{self, Results, Stepper, set_inputs};
 
 /// Opens a session whose steps Python can interrupt.
-pub(crate) fn open(
-    py: Python<'_>,
-    model: &Model,
-    options: SessionOptions,
-) -> Outcome<stepwell::Session> {
+pub(crate) fn open(py: Python<'_>, model: &Model, options: SessionOptions) -> Outcome<Stepper> {
     let mut session = py.detach(|| model.session_with(options))?;
     session.set_check(interrupt::check);
-    Ok(session)
+    Ok(Stepper { session, spares: Spares::default() })
 }
 
 /// The memory, plans and state of one stream of calls.
 #[pyclass(frozen, module = "stepwell")]
 pub(crate) struct Session {
-    session: Mutex<stepwell::Session>,
+    stepper: Mutex<Stepper>,
     model: Model,
     token: CancelToken,
     timeout: Option<Duration>,
 }
 
 impl Session {
-    pub(crate) fn new(session: stepwell::Session, timeout: Option<Duration>) -> Self {
-        let (model, token) = (session.model().clone(), session.cancel_token());
-        Self { session: Mutex::new(session), model, token, timeout }
+    pub(crate) fn new(stepper: Stepper, timeout: Option<Duration>) -> Self {
+        let (model, token) = (stepper.session.model().clone(), stepper.session.cancel_token());
+        Self { stepper: Mutex::new(stepper), model, token, timeout }
     }
 
     /// Takes the session for one call. Waiting could be for a call that is waiting for us.
-    fn take_turn(&self) -> Result<MutexGuard<'_, stepwell::Session>> {
-        let mut session = self.session.try_lock().or_else(|failure| match failure {
+    fn take_turn(&self) -> Result<MutexGuard<'_, Stepper>> {
+        let mut stepper = self.stepper.try_lock().or_else(|failure| match failure {
             TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
             TryLockError::WouldBlock => {
                 Err(error!(Invalid, "the session is in use by another call"))
             }
         })?;
         if let Some(timeout) = self.timeout {
-            session.set_deadline(Instant::now().checked_add(timeout));
+            stepper.session.set_deadline(Instant::now().checked_add(timeout));
         }
-        Ok(session)
+        Ok(stepper)
     }
 
     /// Any call may compile the model, and so run operators that need the GIL on other threads.
@@ -61,14 +58,14 @@ impl Session {
         py: Python<'_>,
         work: impl FnOnce(&mut stepwell::Session) -> Result<T> + Send,
     ) -> Outcome<T> {
-        Ok(detached(py, None, || work(&mut *self.take_turn()?))?)
+        Ok(detached(py, None, || work(&mut self.take_turn()?.session))?)
     }
 }
 
 #[pymethods]
 impl Session {
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyDict>> {
-        step::run((&self.model, &mut *self.take_turn()?), inputs, None, |results| results.to_dict())
+        step::run((&self.model, &mut *self.take_turn()?), inputs, None, |results| results.dict())
     }
 
     fn run_on_device<'py>(
@@ -92,6 +89,7 @@ impl Session {
             let mut inputs = Inputs::new();
             set_inputs(&self.model, &feed?, &mut inputs).map(|()| Some(inputs))
         };
+        let spares = &mut Spares::default();
         self.with(py, |session| {
             let mut failure = None;
             let batches = std::iter::from_fn(|| {
@@ -101,7 +99,7 @@ impl Session {
                 let Some(observe) = &observe else { return Ok(()) };
                 call_back(|py| {
                     Ok(observe
-                        .call1(py, (Results::new(py, &self.model, outputs).to_dict()?,))
+                        .call1(py, (Results::new(py, &self.model, outputs, spares).dict()?,))
                         .map(drop)?)
                 })
             });
@@ -118,12 +116,14 @@ impl Session {
     ) -> Outcome<u64> {
         let mut inputs = Inputs::new();
         set_inputs(&self.model, first, &mut inputs)?;
+        let spares = &mut Spares::default();
         self.with(first.py(), |session| {
             session.run_steps_with(count.unwrap_or(u64::MAX), inputs, |outputs, next| {
                 call_back(|py| {
-                    let feed = respond
-                        .bind(py)
-                        .call1((Results::new(py, &self.model, outputs).to_dict()?,))?;
+                    let feed =
+                        respond
+                            .bind(py)
+                            .call1((Results::new(py, &self.model, outputs, spares).dict()?,))?;
                     if feed.is_none() {
                         return Ok(ControlFlow::Break(()));
                     }
@@ -162,12 +162,12 @@ impl Session {
     }
 
     fn unpin(&self, name: &str) -> Outcome {
-        self.take_turn()?.unpin(name);
+        self.take_turn()?.session.unpin(name);
         Ok(())
     }
 
     fn trim(&self) -> Outcome {
-        self.take_turn()?.trim();
+        self.take_turn()?.session.trim();
         Ok(())
     }
 
@@ -185,6 +185,6 @@ impl Session {
 
     #[getter]
     fn total_steps(&self) -> Outcome<u64> {
-        Ok(self.take_turn()?.total_steps())
+        Ok(self.take_turn()?.session.total_steps())
     }
 }

@@ -4,8 +4,6 @@
 //! reuse their tuples on the same condition: nothing else refers to the object.
 #![expect(unsafe_code, reason = "reads the header of an array")]
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use numpy::npyffi::{NPY_ARRAY_CARRAY, NPY_ARRAY_OWNDATA};
 use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -14,41 +12,39 @@ use pyo3::prelude::*;
 const MOST_ARRAYS: usize = 8;
 const MOST_BYTES: usize = 16 << 10;
 
-/// The newest first. No Python code runs while it is locked, so a fork never finds it so.
-static SPARES: Mutex<[Option<Py<PyUntypedArray>>; MOST_ARRAYS]> =
-    Mutex::new([const { None }; MOST_ARRAYS]);
+/// The arrays of one session's latest results, the newest first.
+#[derive(Default)]
+pub(crate) struct Spares([Option<Py<PyUntypedArray>>; MOST_ARRAYS]);
 
-fn spares() -> MutexGuard<'static, [Option<Py<PyUntypedArray>>; MOST_ARRAYS]> {
-    SPARES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+impl Spares {
+    /// A dense, writable array of this type and shape that nobody else can reach.
+    #[inline]
+    pub(crate) fn find<'py>(
+        &self,
+        descriptor: &Bound<'py, PyArrayDescr>,
+        shape: &[usize],
+    ) -> Option<Bound<'py, PyUntypedArray>> {
+        const AS_NEW: i32 = NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA;
+        let is_free = |array: &&Bound<'py, PyUntypedArray>| {
+            // SAFETY: the array is alive, and the GIL keeps its header still.
+            let (references, header) =
+                unsafe { (pyo3::ffi::Py_REFCNT(array.as_ptr()), &(*array.as_array_ptr()).fields) };
+            // Its receiver may have changed its type, shape or flags.
+            references == 1
+                && header.weakreflist.is_null()
+                && header.descr.cast() == descriptor.as_ptr()
+                && header.flags & AS_NEW == AS_NEW
+                && array.shape().iter().eq(shape)
+        };
+        self.0.iter().flatten().map(|array| array.bind(descriptor.py())).find(is_free).cloned()
+    }
 
-/// A dense, writable array of this type and shape that nobody else can reach.
-#[inline]
-pub(crate) fn find<'py>(
-    descriptor: &Bound<'py, PyArrayDescr>,
-    shape: &[usize],
-) -> Option<Bound<'py, PyUntypedArray>> {
-    const AS_NEW: i32 = NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA;
-    let is_free = |array: &&Bound<'py, PyUntypedArray>| {
-        // SAFETY: the array is alive, and the GIL keeps its header still.
-        let (references, header) =
-            unsafe { (pyo3::ffi::Py_REFCNT(array.as_ptr()), &(*array.as_array_ptr()).fields) };
-        // Its receiver may have changed its type, shape or flags.
-        references == 1
-            && header.weakreflist.is_null()
-            && header.descr.cast() == descriptor.as_ptr()
-            && header.flags & AS_NEW == AS_NEW
-            && array.shape().iter().eq(shape)
-    };
-    spares().iter().flatten().map(|array| array.bind(descriptor.py())).find(is_free).cloned()
-}
-
-/// Keeps a new `array` of that many `bytes` in place of the oldest, if it is small.
-pub(crate) fn keep(array: &Bound<'_, PyUntypedArray>, bytes: usize) {
-    if bytes <= MOST_BYTES {
-        let mut spares = spares();
-        spares.rotate_right(1);
-        let _oldest = spares[0].replace(array.clone().unbind());
-        drop(spares); // Freeing an array may run the callback of a weak reference.
+    /// Keeps a new `array` of that many `bytes` in place of the oldest, if it is small.
+    #[inline(never)]
+    pub(crate) fn keep(&mut self, array: &Bound<'_, PyUntypedArray>, bytes: usize) {
+        if bytes <= MOST_BYTES {
+            self.0.rotate_right(1);
+            self.0[0] = Some(array.clone().unbind());
+        }
     }
 }

@@ -3,16 +3,25 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
-use stepwell::{Form, Inputs, Model, Outputs, Port, Session};
+use stepwell::world::Name;
+use stepwell::{Form, Inputs, Model, Outputs, Port, Session, Tensor, TensorView};
 
-use crate::arrays::{Borrowed, from_value, to_array, to_tensor, to_value};
+use crate::arrays::{Borrowed, from_value, to_spare_array, to_tensor, to_value};
 use crate::dlpack::{Lent, misplaced};
 use crate::errors::{Failure, Outcome};
 use crate::gil;
 use crate::interrupt::detached;
+use crate::spares::Spares;
+
+/// A session, with the arrays that its results go into.
+pub(crate) struct Stepper {
+    pub session: Session,
+    pub spares: Spares,
+}
 
 type Feed<'a, T> = SmallVec<[(&'a str, T); 4]>;
 
+#[cold]
 fn naming(failure: Failure, side: &str, name: &str) -> Failure {
     match failure {
         Failure::Engine(error) => error.context(format_args!("{side} '{name}'")).into(),
@@ -59,37 +68,44 @@ pub(crate) struct Results<'a, 'py> {
     py: Python<'py>,
     model: &'a Model,
     outputs: Outputs<'a>,
+    spares: &'a mut Spares,
 }
 
 impl<'a, 'py> Results<'a, 'py> {
-    pub(crate) fn new(py: Python<'py>, model: &'a Model, outputs: Outputs<'a>) -> Self {
-        Self { py, model, outputs }
+    pub(crate) fn new(
+        py: Python<'py>,
+        model: &'a Model,
+        outputs: Outputs<'a>,
+        spares: &'a mut Spares,
+    ) -> Self {
+        Self { py, model, outputs, spares }
     }
 
     /// A copy of the output or pinned tensor called `name`.
-    pub(crate) fn get(&self, name: &str) -> Outcome<Bound<'py, PyAny>> {
+    #[inline(never)]
+    pub(crate) fn get(&mut self, name: &str) -> Outcome<Bound<'py, PyAny>> {
         let is_compound = |port: &Port| port.form != Form::Tensor && *port.name == *name;
         if self.model.outputs().iter().any(is_compound) {
             return from_value(self.py, &self.outputs.value(name)?);
         }
-        to_array(self.py, self.outputs.get(name)?)
+        to_spare_array(self.py, self.outputs.get(name)?, self.spares)
     }
 
     /// Copies of the model's outputs, in its order.
     #[inline]
-    pub(crate) fn to_list(&self) -> Outcome<Bound<'py, PyList>> {
+    pub(crate) fn list(&mut self) -> Outcome<Bound<'py, PyList>> {
         let mut values = SmallVec::<[_; 4]>::new();
         for (position, port) in self.model.outputs().iter().enumerate() {
             values.push(match port.form {
-                Form::Tensor => to_array(self.py, self.outputs.at(position)?)?,
+                Form::Tensor => to_spare_array(self.py, self.outputs.at(position)?, self.spares)?,
                 _ => self.get(&port.name)?,
             });
         }
-        Ok(PyList::new(self.py, values)?)
+        Ok(PyList::new(self.py, &values)?)
     }
 
     /// Copies of them all, by name.
-    pub(crate) fn to_dict(&self) -> Outcome<Bound<'py, PyDict>> {
+    pub(crate) fn dict(&mut self) -> Outcome<Bound<'py, PyDict>> {
         let all = PyDict::new(self.py);
         for name in self.outputs.names() {
             all.set_item(name, self.get(name)?)?;
@@ -102,39 +118,57 @@ impl<'a, 'py> Results<'a, 'py> {
 /// results.
 #[inline]
 pub(crate) fn run<'py, T>(
-    (model, session): (&Model, &mut Session),
+    (model, Stepper { session, spares }): (&Model, &mut Stepper),
     feed: &Bound<'py, PyAny>,
     run_options: Option<&Bound<'py, PyAny>>,
-    read: impl FnOnce(Results<'_, 'py>) -> Outcome<T>,
+    read: impl FnOnce(&mut Results<'_, 'py>) -> Outcome<T>,
 ) -> Outcome<T> {
     let (py, mut arrays, tensors) = (feed.py(), Feed::new(), &mut Vec::new());
-    let mut views = SmallVec::<[_; 4]>::new();
+    let mut views = Feed::new();
     if model.inputs().iter().all(|port| port.form == Form::Tensor) {
         convert(model, feed, &mut arrays, |value, port| Borrowed::new(value, port.dtype))?;
         for (name, array) in &arrays {
             views.push((*name, array.view()?));
         }
     } else {
-        let mut values = Feed::new();
-        convert(model, feed, &mut values, to_value)?;
-        *tensors = model.split_values(values.iter().map(|(name, value)| (*name, value)))?;
-        views.extend(tensors.iter().map(|(name, tensor)| (&**name, tensor.view())));
+        views = split_values(model, feed, tensors)?;
     }
-    let views = &views[..];
     if gil::is_only_caller(py)
         && run_options.is_none()
-        && let Some(outputs) = session.run_if_brief(views)?
+        && let Some(outputs) = session.run_if_brief(&views)?
     {
-        return read(Results::new(py, model, outputs));
+        return read(&mut Results::new(py, model, outputs, spares));
     }
-    let outputs = detached(py, run_options, move || { session }.run(views.iter().copied()))?;
-    read(Results::new(py, model, outputs))
+    read(&mut Results::new(py, model, run_detached(py, session, &views, run_options)?, spares))
+}
+
+/// Views of the `tensors` that it makes of `feed`, some of whose values are sequences or optional.
+#[inline(never)]
+fn split_values<'a>(
+    model: &Model,
+    feed: &Bound<'_, PyAny>,
+    tensors: &'a mut Vec<(Name, Tensor)>,
+) -> Outcome<Feed<'a, TensorView<'a>>> {
+    let mut values = Feed::new();
+    convert(model, feed, &mut values, to_value)?;
+    *tensors = model.split_values(values.iter().map(|(name, value)| (*name, value)))?;
+    Ok(tensors.iter().map(|(name, tensor)| (&**name, tensor.view())).collect())
+}
+
+#[inline(never)]
+fn run_detached<'a>(
+    py: Python<'_>,
+    session: &'a mut Session,
+    views: &[(&'a str, TensorView<'a>)],
+    run_options: Option<&Bound<'_, PyAny>>,
+) -> Outcome<Outputs<'a>> {
+    Ok(detached(py, run_options, move || { session }.run(views.iter().copied()))?)
 }
 
 /// Runs a step on inputs that may be on the GPU, and writes `outputs` there. Gives copies of the
 /// other outputs, and the shapes of those.
 pub(crate) fn run_on_device<'py>(
-    (model, session): (&Model, &mut Session),
+    (model, Stepper { session, spares }): (&Model, &mut Stepper),
     inputs: &Bound<'py, PyDict>,
     outputs: &Bound<'py, PyDict>,
 ) -> Outcome<Bound<'py, PyDict>> {
@@ -171,7 +205,7 @@ pub(crate) fn run_on_device<'py>(
     for name in results.names() {
         match outputs.contains(name)? {
             true => all.set_item(name, PyTuple::new(py, results.shape(name)?)?)?,
-            false => all.set_item(name, Results::new(py, model, results).get(name)?)?,
+            false => all.set_item(name, Results::new(py, model, results, spares).get(name)?)?,
         }
     }
     Ok(all)
