@@ -95,6 +95,8 @@ pub(crate) enum Phase {
     Plan,
     Launch,
     End,
+    /// None: the first has run the whole step.
+    Done,
 }
 
 /// An input as the caller gave it.

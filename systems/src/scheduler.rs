@@ -121,17 +121,18 @@ impl Scheduler {
                 match runtime.phase {
                     Phase::Plan if runtime.failure.is_none() => schedules.plan.run(world),
                     Phase::Launch if runtime.failure.is_none() => schedules.launch.run(world),
+                    Phase::Done => return runtime.failure.take().map_or(Ok(()), Err),
                     _ => break,
                 }
             }
             schedules.end.run(world);
-            Ok(())
+            runtime(world, *id).failure.take().map_or(Ok(()), Err)
         });
-        runtime(world, *id)
-            .failure
-            .take()
-            .map_or(outcome, Err)
-            .map_err(|error| self.annotate(error))
+        // A failure that came before a panic is the cause.
+        outcome.map_err(|error| {
+            let cause = runtime(&mut self.world, self.id).failure.take();
+            self.annotate(cause.unwrap_or(error))
+        })
     }
 
     /// Shows a step's error to the systems that were added for it.

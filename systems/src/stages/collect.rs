@@ -3,30 +3,24 @@
 //! accelerator.
 
 use bevy_ecs::prelude::*;
-use stepwell_components::entities::Shape;
 use stepwell_components::memory::Address;
 use stepwell_components::{Layout, Result, TensorView, byte_size};
 
+use super::route::RoutedTensors;
 use crate::actors::Slotted;
 use crate::runtime::{Present, Runtime};
 
-pub(super) fn collect(
-    mut runtime: ResMut<'_, Runtime>,
-    tensors: Query<'_, '_, (&Shape, &Layout, &Address)>,
-) {
+pub(super) fn collect(mut runtime: ResMut<'_, Runtime>, tensors: RoutedTensors<'_, '_>) {
     copy_outputs(&mut runtime, &tensors);
 }
 
 #[inline]
-pub(super) fn copy_outputs(
-    runtime: &mut Runtime,
-    tensors: &Query<'_, '_, (&Shape, &Layout, &Address)>,
-) {
+pub(super) fn copy_outputs(runtime: &mut Runtime, tensors: &RoutedTensors<'_, '_>) {
     runtime.attempt(|runtime| {
         for &index in &runtime.copied_outputs {
             let returned = &runtime.returned[index];
             let tensor = source(runtime, index);
-            let (shape, layout, &address) = tensors.get(tensor.entity).present()?;
+            let (shape, layout, _, &address) = tensors.get(tensor.entity).present()?;
             let target = Address::start_of(returned.loan, byte_size(tensor.dtype, shape.dims())?);
             if runtime.memory.capacity(target.slot) < target.bytes {
                 return Err(runtime.too_small(target.slot, target.bytes));
@@ -48,7 +42,7 @@ fn source(runtime: &Runtime, index: usize) -> Slotted {
 
 /// Carried state stays where it is until it is read, and so does all else in a call of many steps.
 #[cold]
-fn deliver(runtime: &mut Runtime, tensors: &Query<'_, '_, (&Shape, &Layout, &Address)>) -> Result {
+fn deliver(runtime: &mut Runtime, tensors: &RoutedTensors<'_, '_>) -> Result {
     for index in 0..runtime.returned.len() {
         let (loan, tensor) = (runtime.returned[index].loan, source(runtime, index));
         if runtime.memory.is_lent(loan) {

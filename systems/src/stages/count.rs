@@ -1,16 +1,11 @@
 //! Count: counts the step, and then commits it or takes it back.
 
 use bevy_ecs::prelude::*;
-use stepwell_components::Layout;
-use stepwell_components::entities::Shape;
-use stepwell_components::memory::Address;
 
 use super::offload;
+use super::route::RoutedTensors;
 use crate::actors::LoopCount;
 use crate::runtime::{Present, Runtime};
-
-pub(super) type CommittedTensors<'w, 's> =
-    Query<'w, 's, (&'static mut Shape, &'static mut Layout, &'static mut Address)>;
 
 /// Counts the step, so that the end-of-step hooks after it see it counted.
 pub(super) fn count(mut runtime: ResMut<'_, Runtime>, mut counts: Query<'_, '_, &mut LoopCount>) {
@@ -32,7 +27,16 @@ pub(super) fn count_step(runtime: &mut Runtime, counts: &mut Query<'_, '_, &mut 
 pub(super) fn commit(
     mut runtime: ResMut<'_, Runtime>,
     mut counts: Query<'_, '_, &mut LoopCount>,
-    mut tensors: CommittedTensors<'_, '_>,
+    mut tensors: RoutedTensors<'_, '_>,
+) {
+    commit_step(&mut runtime, &mut counts, &mut tensors);
+}
+
+#[inline]
+pub(super) fn commit_step(
+    runtime: &mut Runtime,
+    counts: &mut Query<'_, '_, &mut LoopCount>,
+    tensors: &mut RoutedTensors<'_, '_>,
 ) {
     runtime.attempt(|runtime| {
         // Every check comes before the first change.
@@ -48,11 +52,11 @@ pub(super) fn commit(
                 .map_err(|error| error.context("cannot carry the output"))?;
         }
         for state in &mut runtime.states.all {
-            let [(mut shape, mut layout, mut address), output] =
+            let [(mut shape, mut layout, _, mut address), output] =
                 tensors.get_many_mut([state.input.entity, state.output.entity]).present()?;
             if state.takes_output() {
                 shape.set(output.0.get());
-                address.bytes = output.2.bytes;
+                address.bytes = output.3.bytes;
                 layout.set_if_neq(output.1.clone());
             }
             state.commit(&mut runtime.memory, shape.dims());
@@ -61,7 +65,6 @@ pub(super) fn commit(
         Ok(())
     });
 
-    let runtime = &mut *runtime;
     let has_failed = runtime.failure.is_some();
     if let Ok(mut count) = counts.get_mut(runtime.loop_count)
         && std::mem::take(&mut count.provisional)

@@ -40,7 +40,7 @@ enum Part {
 
 impl Schedules {
     pub(crate) fn new(world: &mut World, extensions: &Extensions) -> Result<Self> {
-        use Part::Own;
+        use Part::{Commit, Own};
         use Stage::*;
         let mut watchers = Watchers::new(world, extensions)?;
         let mut parts = |stages: &[Stage]| {
@@ -63,9 +63,12 @@ impl Schedules {
         };
         let (mut begin, plan) = (parts(&[Prepare])?, parts(&[Infer, Resize, Allocate, Record])?);
         let (launch, mut end) = (parts(&[Launch, Route])?, parts(&[Collect, Count])?);
-        end.push(Part::Commit);
+        end.push(Commit);
         if let ([.., Own(Prepare)], [Own(Launch), Own(Route)]) = (&begin[..], &launch[..]) {
             begin.extend([Own(Launch), Own(Route)]);
+            if let [Own(Collect), Own(Count), Commit] = end[..] {
+                begin.extend([Own(Collect), Own(Count), Commit]);
+            }
         }
         let [begin, plan, launch, end] =
             [begin, plan, launch, end].map(|parts| schedule(world, parts));
@@ -80,6 +83,9 @@ fn schedule(world: &mut World, mut parts: Vec<Part>) -> Result<Schedule> {
     let mut systems = Vec::new();
     while !parts.is_empty() {
         let (count, system) = match parts[..] {
+            [Own(Prepare), Own(Launch), Own(Route), Own(Collect), Own(Count), Commit] => {
+                (6, joined::whole_step.into_configs())
+            }
             [Own(Prepare), Own(Launch), Own(Route), ..] => {
                 (3, joined::prepare_and_launch.into_configs())
             }
