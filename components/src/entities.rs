@@ -62,7 +62,7 @@ pub struct SourceNode {
 
 /// The nodes that a kernel came from. Errors name the first.
 #[derive(Component, Clone, Debug, PartialEq, Eq)]
-pub struct Origin(pub SmallVec<[SourceNode; 1]>);
+pub struct Origin(pub SmallVec<SourceNode, 1>);
 
 impl Origin {
     /// The origin of a kernel that stands for one node.
@@ -98,11 +98,11 @@ pub struct Operand<T = Entity> {
 
 /// The tensors that a kernel reads.
 #[derive(Component, Clone, Debug)]
-pub struct Inputs(pub SmallVec<[Operand; 2]>);
+pub struct Inputs(pub SmallVec<Operand, 2>);
 
 /// The tensors that a kernel writes.
 #[derive(Component, Clone, Debug)]
-pub struct Outputs(pub SmallVec<[Operand; 1]>);
+pub struct Outputs(pub SmallVec<Operand, 1>);
 
 /// When a kernel's result can change. What never changes is folded at load, and has no kernel.
 #[derive(Component, Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::device::SerialStream;
 use crate::kernel::{KernelMod, Resized, Resizer};
@@ -20,12 +20,13 @@ pub fn evaluate(
     kernel: &KernelMod,
     (inputs, outputs): (&[TensorInfo<'_>], &[TensorInfo<'_>]),
     values: &[Option<&Arc<Tensor>>],
-) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
+) -> Result<SmallVec<Arc<Tensor>, 1>> {
     let (mut resized, mut tasks) = (Resized::default(), Tasks::default());
-    let mut layouts: SmallVec<[Layout; 1]> = smallvec![Layout::DENSE; outputs.len()];
+    let mut layouts: SmallVec<Layout, 1> =
+        std::iter::repeat_n(Layout::DENSE, outputs.len()).collect();
     resizer.resize(kernel, (inputs, outputs), (&mut resized, &mut tasks), &mut layouts)?;
 
-    let mut buffers: SmallVec<[Buffer; 1]> = SmallVec::new();
+    let mut buffers: SmallVec<Buffer, 1> = SmallVec::new();
     if let Some(bytes) = tasks.known() {
         buffers.push(Buffer::copy_of(bytes)?);
     } else if !tasks.is_empty() {
@@ -57,7 +58,7 @@ fn launch(
     resized: &Resized,
     tasks: &mut Tasks,
     values: &[Option<&Arc<Tensor>>],
-) -> Result<SmallVec<[Buffer; 1]>> {
+) -> Result<SmallVec<Buffer, 1>> {
     let input_slot = |index: usize| Slot(1 + index as u32);
     let output_slot = |index: usize| input_slot(values.len() + index);
     let mut memory = Memory::new(1 + values.len() + resized.outputs.len());

@@ -101,7 +101,7 @@ pub struct Staged {
 #[derive(Component, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resized {
     /// One for each output. None while the kernel is on a branch that is not taken.
-    pub outputs: SmallVec<[Placement; 1]>,
+    pub outputs: SmallVec<Placement, 1>,
     /// The inputs that are copied first.
     pub staged: Vec<Staged>,
     /// Bytes of workspace.
@@ -142,7 +142,7 @@ pub struct Resize<'a> {
     task: &'a mut Task,
     launches: bool,
     /// The inputs whose layout the kernel has chosen, with the one to copy them to if any.
-    chosen: SmallVec<[(usize, Option<Layout>); 2]>,
+    chosen: SmallVec<(usize, Option<Layout>), 2>,
 }
 
 impl<'a> Resize<'a> {

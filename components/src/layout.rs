@@ -1,7 +1,7 @@
 //! Dimensions, and how elements lie in memory.
 
 use bevy_ecs::component::Component;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::{DType, Result, ensure, error};
 
@@ -9,7 +9,7 @@ use crate::{DType, Result, ensure, error};
 pub const MAX_RANK: usize = 32;
 
 /// One number an axis: sizes, strides or axis indices.
-pub type Dims = SmallVec<[usize; 4]>;
+pub type Dims = SmallVec<usize, 4>;
 
 /// The number of elements in a shape that [`byte_size`] has accepted.
 #[inline]
@@ -39,7 +39,7 @@ pub fn dense_strides(shape: &[usize]) -> Dims {
 }
 
 fn packed_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Dims {
-    let mut strides: Dims = smallvec![0; shape.len()];
+    let mut strides: Dims = std::iter::repeat_n(0, shape.len()).collect();
     let mut stride = 1;
     for axis in order.rev() {
         strides[axis] = stride;
@@ -57,7 +57,7 @@ pub struct Layout(Dims);
 
 impl Layout {
     /// Row-major, without gaps.
-    pub const DENSE: Self = Self(Dims::new_const());
+    pub const DENSE: Self = Self(Dims::new());
 
     /// The layout of `shape` with the given strides.
     pub fn strided(shape: &[usize], strides: &[usize]) -> Self {
@@ -99,7 +99,7 @@ impl Layout {
 
     /// The stride of each axis of `shape`.
     pub fn strides(&self, shape: &[usize]) -> Dims {
-        if self.is_dense() { dense_strides(shape) } else { Dims::from_slice(&self.0) }
+        if self.is_dense() { dense_strides(shape) } else { self.0.clone() }
     }
 
     /// The elements from the first to the last of `shape`, gaps included.

@@ -11,10 +11,10 @@ use smallvec::SmallVec;
 use crate::{DType, Dims, Integers, Layout, Result, Tensor, elements, ensure, error};
 
 /// The types of a node's outputs.
-pub type DTypes = SmallVec<[DType; 2]>;
+pub type DTypes = SmallVec<DType, 2>;
 
 /// The shapes of a node's outputs.
-pub type Shapes = SmallVec<[Dims; 1]>;
+pub type Shapes = SmallVec<Dims, 1>;
 
 /// How an operator uses one of its inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

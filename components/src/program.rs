@@ -74,9 +74,9 @@ pub struct KernelDef {
     /// How it computes that.
     pub kernel: KernelMod,
     /// What it reads.
-    pub inputs: SmallVec<[Operand<TensorId>; 2]>,
+    pub inputs: SmallVec<Operand<TensorId>, 2>,
     /// What it writes.
-    pub outputs: SmallVec<[Operand<TensorId>; 1]>,
+    pub outputs: SmallVec<Operand<TensorId>, 1>,
     /// When it runs.
     pub rate: Rate,
     /// The branch that it is on.

@@ -29,7 +29,7 @@ pub(crate) trait Code: Any + Send + Sync {
 }
 
 /// A task that writes these bytes.
-pub(crate) struct Known(pub SmallVec<[u8; 48]>);
+pub(crate) struct Known(pub SmallVec<u8, 48>);
 
 impl Code for Known {
     fn run(&self, io: &mut Io<'_>) -> Result {
@@ -58,7 +58,7 @@ impl<F: Fn(&mut Io<'_>) -> Result + Send + Sync + 'static> Code for F {
 pub struct Task {
     code: Option<Arc<dyn Code>>,
     /// Inputs, then outputs, then the workspace if there is one.
-    operands: SmallVec<[Address; 3]>,
+    operands: SmallVec<Address, 3>,
     inputs: usize,
 }
 
@@ -200,7 +200,7 @@ impl Tasks {
     /// Gives `recorder` the commands of an accelerator's tasks, whose slots have been staged.
     pub fn record(&self, memory: &mut Memory, recorder: &mut dyn Recorder) -> Result {
         for task in self.iter() {
-            let mut spans = SmallVec::<[Span; 8]>::new();
+            let mut spans = SmallVec::<Span, 8>::new();
             for (index, &address) in task.operands.iter().enumerate() {
                 let is_overwritten = address.slot == Slot::OVERWRITTEN;
                 let own = task.writes().first().filter(|_| is_overwritten).unwrap_or(&address);

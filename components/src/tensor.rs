@@ -12,7 +12,7 @@ use crate::{Buffer, DType, Dims, Element, Layout, Minifloat, Result};
 use crate::{bail, bf16, byte_size, elements, ensure, error, f16};
 
 /// The values of a small integer tensor, such as a shape or a list of axes.
-pub type Integers = SmallVec<[i64; 8]>;
+pub type Integers = SmallVec<i64, 8>;
 
 /// Elements that are kept in another form, such as a device's packed weights.
 pub trait Storage: Any + Send + Sync {
@@ -68,13 +68,13 @@ impl Tensor {
     /// Takes over a buffer of row-major elements.
     pub fn from_buffer(dtype: DType, shape: &[usize], data: Buffer) -> Result<Self> {
         check_length(dtype, shape, data.len())?;
-        Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Owned(data) })
+        Ok(Self { dtype, shape: Dims::from(shape), data: Data::Owned(data) })
     }
 
     /// A tensor whose elements `storage` gives when something first reads them.
     pub fn from_storage(dtype: DType, shape: &[usize], storage: Arc<dyn Storage>) -> Result<Self> {
         byte_size(dtype, shape)?;
-        Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Stored(storage) })
+        Ok(Self { dtype, shape: Dims::from(shape), data: Data::Stored(storage) })
     }
 
     /// The storage that the tensor was made from, if it is a `T`.
@@ -99,7 +99,7 @@ impl Tensor {
     /// The same elements in another shape.
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         check_length(self.dtype, shape, self.byte_size())?;
-        Ok(Self { shape: Dims::from_slice(shape), ..self })
+        Ok(Self { shape: Dims::from(shape), ..self })
     }
 
     /// The element type.
@@ -283,7 +283,7 @@ impl<'a> TensorView<'a> {
             return;
         }
         let (from, to) = (self.layout().strides(self.shape), layout.strides(self.shape));
-        let axes: SmallVec<[_; 8]> =
+        let axes: SmallVec<_, 8> =
             (0..self.shape.len()).map(|axis| [self.shape[axis], from[axis], to[axis]]).collect();
         match self.dtype.size() {
             1 => copy_axes::<1>(&axes, self.bytes.as_chunks().0, target.as_chunks_mut().0),

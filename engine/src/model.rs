@@ -108,7 +108,7 @@ pub(crate) struct Shared {
 impl Shared {
     /// The position among the inputs of the first weight.
     pub(crate) fn first_weight(&self) -> usize {
-        self.inputs.listed
+        self.inputs.first_weight
     }
 
     /// The weight that is input number `input`.

@@ -141,7 +141,7 @@ impl Session {
     ) -> Result<Outputs<'a>> {
         let mut inputs = inputs.into_iter().fuse().enumerate();
         // A weight among the inputs can change the program, so that is settled before any is bound.
-        let mut settled = SmallVec::<[_; 32]>::new();
+        let mut settled = SmallVec::<_, 32>::new();
         if self.model.0.first_fixed_weight < self.model.0.inputs.list.len() {
             for (position, (name, value)) in &mut inputs {
                 settled
@@ -193,7 +193,7 @@ impl Session {
     fn settle_inputs<'n>(
         &mut self,
         names: impl Iterator<Item = &'n str>,
-    ) -> Result<SmallVec<[usize; 32]>> {
+    ) -> Result<SmallVec<usize, 32>> {
         let mut indices = SmallVec::new();
         for (position, name) in names.enumerate() {
             indices.push(self.thaw(self.model.0.inputs.find(name, position)?));

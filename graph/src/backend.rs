@@ -111,7 +111,7 @@ impl Target<'_> {
         op: &Op,
         inputs: impl Iterator<Item = (DType, Option<&'t Arc<Tensor>>)>,
     ) -> Result<KernelMod> {
-        type List<T> = smallvec::SmallVec<[T; 4]>;
+        type List<T> = smallvec::SmallVec<T, 4>;
         let (dtypes, constants): (List<_>, List<_>) = inputs.unzip();
         let request =
             KernelRequest { dtypes: &dtypes, constants: &constants, weights: self.weights };

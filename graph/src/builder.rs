@@ -153,7 +153,7 @@ impl GraphBuilder {
         &mut self,
         op: impl Into<Op>,
         inputs: &[ValueId],
-    ) -> Result<SmallVec<[ValueId; 1]>> {
+    ) -> Result<SmallVec<ValueId, 1>> {
         let op = op.into();
         for &value in inputs.iter().chain(&self.after) {
             self.visible(value).map_err(|error| self.origin_of(&op).blame(error))?;
@@ -163,7 +163,7 @@ impl GraphBuilder {
             && !is_loop(&node.op)
         {
             let all =
-                |values: &[ValueId]| values.iter().copied().map(Some).collect::<SmallVec<[_; 4]>>();
+                |values: &[ValueId]| values.iter().copied().map(Some).collect::<SmallVec<_, 4>>();
             self.record_source(node.origin.0[0].clone(), all(inputs), all(&outputs));
         }
         Ok(outputs)
@@ -287,7 +287,7 @@ impl GraphBuilder {
         &mut self,
         op: impl Into<Op>,
         inputs: &[ValueId],
-    ) -> Result<SmallVec<[ValueId; 1]>> {
+    ) -> Result<SmallVec<ValueId, 1>> {
         let op = op.into();
         let origin = self.origin_of(&op);
         let after = std::mem::take(&mut self.after);
@@ -297,7 +297,7 @@ impl GraphBuilder {
             "a graph may have at most {MOST_NODES} nodes"
         );
         let dtype = |&input| self.graph.value(input).dtype;
-        let dtypes: SmallVec<[DType; 8]> = inputs.iter().map(dtype).collect();
+        let dtypes: SmallVec<DType, 8> = inputs.iter().map(dtype).collect();
         let dtypes = op.dtypes(&dtypes).map_err(|error| origin.blame(error))?;
         let scope = self.scopes.last().copied().unwrap_or_default();
         let add = |(index, dtype)| {
@@ -305,8 +305,8 @@ impl GraphBuilder {
             let name = if index == 0 { node.clone() } else { format!("{node}:{index}").into() };
             self.graph.add_value(ValueInfo { name, is_named: false, dtype, constant: None, scope })
         };
-        let outputs: SmallVec<_> = dtypes.into_iter().enumerate().map(add).collect();
-        let inputs = SmallVec::from_slice(inputs);
+        let outputs: SmallVec<_, _> = dtypes.into_iter().enumerate().map(add).collect();
+        let inputs = SmallVec::from(inputs);
         self.graph.nodes.push(Node { origin, op, inputs, outputs: outputs.clone(), after, scope });
         Ok(outputs)
     }

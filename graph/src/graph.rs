@@ -61,9 +61,9 @@ pub struct Node {
     /// What it computes.
     pub op: Op,
     /// What it reads.
-    pub inputs: SmallVec<[ValueId; 3]>,
+    pub inputs: SmallVec<ValueId, 3>,
     /// What it writes.
-    pub outputs: SmallVec<[ValueId; 1]>,
+    pub outputs: SmallVec<ValueId, 1>,
     /// Ordering edges: values that it does not read, but must be computed before it runs.
     pub after: Vec<ValueId>,
     /// When it runs.

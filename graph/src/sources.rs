@@ -13,7 +13,7 @@ use crate::{Graph, GraphBuilder, Node, Scope, ValueId};
 pub(crate) struct Source {
     node: SourceNode,
     /// Its inputs, then its outputs. One that is left out keeps its place.
-    operands: SmallVec<[Option<ValueId>; 4]>,
+    operands: SmallVec<Option<ValueId>, 4>,
     inputs: usize,
     scope: Scope,
     /// The number of the graph's nodes up to its last.
@@ -29,7 +29,7 @@ impl GraphBuilder {
         inputs: impl IntoIterator<Item = Option<ValueId>>,
         outputs: impl IntoIterator<Item = Option<ValueId>>,
     ) {
-        let mut operands: SmallVec<[_; 4]> = inputs.into_iter().collect();
+        let mut operands: SmallVec<_, 4> = inputs.into_iter().collect();
         let inputs = operands.len();
         operands.extend(outputs);
         for operand in &mut operands {

@@ -193,7 +193,7 @@ impl<'s, D: ContiguousQueryData> Tables<'_, 's, D> {
 
 /// The tables of a query, for the length of one pass.
 pub(crate) struct Rows<'a, C> {
-    tables: SmallVec<[(Members<'a>, C); 4]>,
+    tables: SmallVec<(Members<'a>, C), 4>,
     entities: &'a Entities,
 }
 

@@ -72,7 +72,7 @@ impl State {
         );
         self.displaced.get_or_insert(old);
         memory.reallocate(address.slot, self.capacity(memory, shape, address.bytes), 0)?;
-        self.shape = Some(Dims::from_slice(shape));
+        self.shape = Some(Dims::from(shape));
         Ok(address)
     }
 
@@ -120,7 +120,7 @@ impl State {
             memory.swap(self.input.slot, self.output.slot);
             let own = self.shape.get_or_insert_default();
             own.clear();
-            own.extend_from_slice(shape);
+            own.extend(shape);
             self.is_kept = self.carry.mode == CarryMode::Once;
         }
         self.displaced = None;

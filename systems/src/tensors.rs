@@ -63,7 +63,7 @@ impl Tensors<'_, '_> {
     /// A copy of the same, which does not hold up an accelerator.
     pub fn snapshot(&self, tensor: Entity) -> Result<Snapshot> {
         let (&dtype, _, layout, &address, _) = self.tensors.get(tensor).map_err(|_| no_value())?;
-        let shape = Dims::from_slice(self.shape(tensor).ok_or_else(no_value)?);
+        let shape = Dims::from(self.shape(tensor).ok_or_else(no_value)?);
         let Some(delivery) = self.runtime.memory.snapshot(address)? else {
             let copy = self.view(tensor)?.to_tensor();
             return Ok(Snapshot(Box::new(|| copy)));

@@ -153,7 +153,7 @@ pub(crate) fn fused_kernel(isa: InstructionSet, head: Box<dyn Head>, fused: &Fus
 }
 
 /// For each input of a tail, the distance between two rows, and whether a row is one value.
-type TailStrides = SmallVec<[(usize, bool); 2]>;
+type TailStrides = SmallVec<(usize, bool), 2>;
 
 /// Describes the tail's inputs as matrices like the head's, if they can be.
 fn as_matrices(resize: &mut Resize<'_>, first: usize, plan: &Plan) -> Option<TailStrides> {
@@ -176,7 +176,7 @@ fn launch_joined(
     resize.workspace::<f32>(plan.workspace)?;
     resize.launch(move |io| {
         let (output, workspace) = (io.output(), io.workspace());
-        let mut operands = PerInput::from_elem(Operand::default(), 1);
+        let mut operands = PerInput::from([Operand::default()]);
         if let Some((_, first, strides)) = &tail {
             let operand = |(index, &(stride, repeats))| Operand {
                 data: Some(io.input(index)),

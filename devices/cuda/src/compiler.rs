@@ -68,8 +68,9 @@ impl Compiler {
 
     fn compile(&self, variant: Variant) -> Result<Vec<u8>> {
         let text = variant.text();
-        let name = Sha256::digest(format!("{:?} {:?} {text}", self.version, self.options));
-        let path = self.cache.as_ref().map(|folder| folder.join(format!("{name:x}.kernel")));
+        let digest = Sha256::digest(format!("{:?} {:?} {text}", self.version, self.options));
+        let name: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
+        let path = self.cache.as_ref().map(|folder| folder.join(format!("{name}.kernel")));
         if let Some(image) = path.as_deref().and_then(read_cached) {
             return Ok(image);
         }

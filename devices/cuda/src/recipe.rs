@@ -75,7 +75,7 @@ impl Region {
 #[derive(Clone, Debug)]
 pub(crate) struct Walk {
     /// Each is a size, and a stride for each operand. No size is 1.
-    pub axes: SmallVec<[(usize, Dims); 2]>,
+    pub axes: SmallVec<(usize, Dims), 2>,
     operands: usize,
 }
 
@@ -86,7 +86,7 @@ impl Walk {
     }
 
     pub(crate) fn of(nest: &Nest, operands: usize) -> Self {
-        let mut axes: SmallVec<[_; 2]> =
+        let mut axes: SmallVec<_, 2> =
             nest.axes(0).rev().map(|(size, _)| (size, Dims::new())).collect();
         for operand in 0..operands {
             let own = axes.iter_mut().zip(nest.axes(operand).rev());
@@ -177,7 +177,7 @@ struct Step {
     action: Action,
     words: Vec<u64>,
     /// The words that are offsets into an operand.
-    pointers: SmallVec<[(usize, Place); 4]>,
+    pointers: SmallVec<(usize, Place), 4>,
     /// The first of the two that make a `Fault`.
     fault: Option<usize>,
 }

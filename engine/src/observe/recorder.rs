@@ -98,7 +98,7 @@ fn record(
     };
     let describe = |operand: &Operand| {
         let (&dtype, shape, &address) = tensors.get(operand.tensor).ok()?;
-        Some(OperandRecord { dtype, shape: Dims::from_slice(shape.dims()), address })
+        Some(OperandRecord { dtype, shape: Dims::from(shape.dims()), address })
     };
     // The oldest record gives up its storage.
     let oldest = (ring.launches.len() == ring.capacity).then(|| ring.launches.pop_front());

@@ -83,7 +83,8 @@ pub(super) fn read_archive(reader: impl Read + Seek) -> Result<Vec<(String, Tens
     ensure!(total <= most, OutOfMemory, "it unpacks to {total} bytes, over the limit of {most}");
     let read = |index| {
         let entry = archive.by_index(index).map_err(malformed)?;
-        let name = entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned();
+        let file = entry.name().map_err(malformed)?;
+        let name = file.strip_suffix(".npy").unwrap_or(&file).to_owned();
         let tensor = unpack(entry.size(), entry).and_then(read_array);
         tensor.map_err(|error| error.context(&name)).map(|tensor| (name, tensor))
     };

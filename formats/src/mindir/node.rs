@@ -78,7 +78,7 @@ impl<'c> MindirNode<'c> {
     pub(super) fn declared(&self, result: usize) -> Option<&'c Declared> {
         match self.declared {
             Declared::Tuple(items) => items.get(result),
-            declared => Some(declared).filter(|_| result == 0),
+            declared => (result == 0).then_some(declared),
         }
     }
 

@@ -90,7 +90,7 @@ struct Instance {
     attributes: Vec<(CString, Tensor)>,
 }
 
-type List<T> = SmallVec<[T; 8]>;
+type List<T> = SmallVec<T, 8>;
 
 impl Instance {
     fn call(
@@ -130,7 +130,7 @@ impl Instance {
         for StepwellShape { rank, sizes } in &shapes {
             let sizes =
                 sizes.get(..*rank).ok_or_else(|| error!(Invalid, "rank {rank} is too high"))?;
-            outputs.push(Dims::from_slice(sizes));
+            outputs.push(Dims::from(sizes));
         }
         Ok(())
     }

@@ -160,7 +160,7 @@ impl State {
     /// Each pointer in `inputs` and `outputs` must be null or valid.
     #[inline]
     unsafe fn run(&mut self, inputs: &[StepwellTensor], outputs: &mut [StepwellOutput]) -> Result {
-        type List<T> = SmallVec<[T; 4]>;
+        type List<T> = SmallVec<T, 4>;
         let (mut views, mut copies, mut buffers, mut names) =
             (List::new(), Vec::new(), List::new(), List::new());
         for input in inputs {

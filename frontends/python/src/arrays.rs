@@ -77,7 +77,7 @@ impl<'py> Borrowed<'py> {
             true => Box::default(),
             false => in_elements(array.strides(), dtype)?,
         };
-        let shape = Dims::from_slice(array.shape());
+        let shape = Dims::from(array.shape());
         array.is_aligned().then(|| Self { array: array.clone(), dtype, shape, strides })
     }
 

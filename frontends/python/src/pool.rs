@@ -86,7 +86,7 @@ impl SessionPool {
                 if !names_some {
                     return results.list();
                 }
-                let mut values = SmallVec::<[_; 4]>::new();
+                let mut values = SmallVec::<_, 4>::new();
                 for name in output_names.try_iter()? {
                     let name = name?.cast_into::<PyString>().map_err(PyErr::from)?;
                     values.push(results.get(name.to_str()?)?);

@@ -19,7 +19,7 @@ pub(crate) struct Stepper {
     pub spares: Spares,
 }
 
-type Feed<'a, T> = SmallVec<[(&'a str, T); 4]>;
+type Feed<'a, T> = SmallVec<(&'a str, T), 4>;
 
 #[cold]
 fn naming(failure: Failure, side: &str, name: &str) -> Failure {
@@ -94,7 +94,7 @@ impl<'a, 'py> Results<'a, 'py> {
     /// Copies of the model's outputs, in its order.
     #[inline]
     pub(crate) fn list(&mut self) -> Outcome<Bound<'py, PyList>> {
-        let mut values = SmallVec::<[_; 4]>::new();
+        let mut values = SmallVec::<_, 4>::new();
         for (position, port) in self.model.outputs().iter().enumerate() {
             values.push(match port.form {
                 Form::Tensor => to_spare_array(self.py, self.outputs.at(position)?, self.spares)?,

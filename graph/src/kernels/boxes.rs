@@ -55,7 +55,7 @@ fn join<C: Copier>(resize: &mut Resize<'_>, axis: usize, layout: Layout, first: 
     let strides = layout.strides(output.shape);
     resize.set_layout(0, layout);
     let mut position: usize = inputs[..first].iter().map(|input| input.shape[axis]).sum();
-    let mut copies = SmallVec::<[_; 2]>::new();
+    let mut copies = SmallVec::<_, 2>::new();
     for index in first..inputs.len() {
         let input = resize.accept(index);
         let (from, to) =
@@ -157,8 +157,7 @@ pub fn padding(
         let (start, end) =
             stretches.first().map_or((0, 0), |kept| (kept.to, kept.to + kept.length));
         for border in [0..start, end..shape[axis]].into_iter().filter(|border| !border.is_empty()) {
-            let (mut sizes, same) =
-                (Dims::from_slice(shape), Side(0, Dims::from_elem(0, shape.len())));
+            let (mut sizes, same) = (Dims::from(shape), Side(0, shape.iter().map(|_| 0).collect()));
             sizes[axis] = border.len();
             let target = Side(border.start * to[axis], to.clone());
             copies.push(Piece { input: 2, shape: sizes, from: same, to: target });

@@ -24,7 +24,7 @@ impl Heads {
         let matrix = broadcast_strides(&data[outer..], &strides[outer..], 2);
         Self {
             numbers: Nest::new(batch, &in_order(batch.len()), &[numbers]),
-            offsets: Nest::new(data, &in_order(outer), &[Dims::from_slice(strides)]),
+            offsets: Nest::new(data, &in_order(outer), &[Dims::from(strides)]),
             strides: [matrix[0], matrix[1]],
         }
     }

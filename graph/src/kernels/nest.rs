@@ -45,7 +45,7 @@ impl Grid {
 pub struct Nest {
     /// Outermost first. There are at least two.
     sizes: Dims,
-    strides: SmallVec<[Dims; 3]>,
+    strides: SmallVec<Dims, 3>,
 }
 
 impl Nest {
@@ -234,7 +234,7 @@ mod tests {
 
     #[test]
     fn merges_axes_only_where_every_operand_allows() {
-        let (dense, per_row) = (Dims::from_slice(&[12, 4, 1]), Dims::from_slice(&[3, 1, 0]));
+        let (dense, per_row) = (Dims::from([12, 4, 1]), Dims::from([3, 1, 0]));
         let nest = Nest::new(&[2, 3, 4], &[0, 1, 2], &[dense, per_row]);
         assert_eq!((nest.rows(), nest.columns()), (6, 4));
         assert_eq!((nest.offset(0, 23), nest.offset(1, 23)), (23, 5));
@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn patches_cover_a_range_without_crossing_planes() {
-        let nest = Nest::new(&[2, 3, 4], &[0, 1, 2], &[Dims::from_slice(&[100, 10, 1])]);
+        let nest = Nest::new(&[2, 3, 4], &[0, 1, 2], &[Dims::from([100, 10, 1])]);
         let mut patches = Vec::new();
         nest.for_each_patch(2..22, |first, rows, columns| patches.push((first, rows, columns)));
         assert_eq!(patches, [(2, 1, 2), (4, 2, 4), (12, 2, 4), (20, 1, 2)]);

@@ -1,6 +1,5 @@
 //! Kernels that launch nothing, unless no strides can describe their result.
 
-use smallvec::smallvec;
 use stepwell_components::kernel::{KernelMod, Resize};
 use stepwell_components::{Dims, Layout, Result};
 
@@ -89,7 +88,7 @@ fn reshaped_strides(shape: &[usize], strides: Dims, wanted: &[usize]) -> Option<
     let nest = Nest::new(shape, &in_order(shape.len()), &[strides]);
     let mut runs = nest.axes(0).rev();
     let (mut left, mut stride) = (1, 0);
-    let mut result: Dims = smallvec![0; wanted.len()];
+    let mut result: Dims = std::iter::repeat_n(0, wanted.len()).collect();
     for (axis, &size) in wanted.iter().enumerate().rev().filter(|&(_, &size)| size > 1) {
         if left == 1 {
             (left, stride) = runs.next()?;
@@ -105,6 +104,6 @@ fn reshaped_strides(shape: &[usize], strides: Dims, wanted: &[usize]) -> Option<
 pub fn show_position(resize: &mut Resize<'_>, axis: usize, position: usize) -> Result {
     let mut strides = resize.input(0).strides();
     let offset = position * strides.remove(axis);
-    strides.insert_many(axis, resize.input(1).shape.iter().map(|_| 0));
+    strides.splice(axis..axis, resize.input(1).shape.iter().map(|_| 0));
     show(resize, &strides, offset)
 }

@@ -1,7 +1,6 @@
 //! Gives each value that is handed to the next step or iteration a slot that nothing else uses,
 //! so that handing it over is a swap of two slots.
 
-use smallvec::smallvec;
 use stepwell_components::entities::Origin;
 use stepwell_components::program::{Carry, CarryMode};
 
@@ -57,7 +56,7 @@ fn export_outputs(graph: &mut Graph, scope: Scope, shows: impl Fn(&Graph, ValueI
 fn export(graph: &mut Graph, value: ValueId, scope: Scope, origin: Origin) -> ValueId {
     let exported =
         graph.add_value(ValueInfo { constant: None, scope, ..graph.value(value).clone() });
-    let (inputs, outputs) = (smallvec![value], smallvec![exported]);
+    let (inputs, outputs) = ([value].into(), [exported].into());
     graph.nodes.push(Node { origin, op: Export.into(), inputs, outputs, after: Vec::new(), scope });
     exported
 }

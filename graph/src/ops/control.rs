@@ -106,7 +106,7 @@ impl Operator for LoopExit {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         exact_type(inputs[1], DType::Bool)?;
-        Ok(DTypes::from_slice(&inputs[2..]))
+        Ok(DTypes::from(&inputs[2..]))
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

@@ -74,7 +74,7 @@ impl Custom {
 
 fn launch(resize: &mut Resize<'_>, compute: Arc<Compute>) -> Result {
     let own = |tensors: &[TensorInfo<'_>]| -> Vec<(DType, Dims)> {
-        tensors.iter().map(|tensor| (tensor.dtype, Dims::from_slice(tensor.shape))).collect()
+        tensors.iter().map(|tensor| (tensor.dtype, Dims::from(tensor.shape))).collect()
     };
     let (inputs, outputs) = (own(resize.inputs()), own(resize.outputs()));
     resize.launch(move |io| {
@@ -82,11 +82,11 @@ fn launch(resize: &mut Resize<'_>, compute: Arc<Compute>) -> Result {
             TensorView::strided(dtype, shape, &[], io.input(index))
         };
         let inputs = inputs.iter().map(|(dtype, shape)| (*dtype, &shape[..])).enumerate();
-        let inputs = inputs.map(view).collect::<Result<SmallVec<[_; 8]>>>()?;
+        let inputs = inputs.map(view).collect::<Result<SmallVec<_, 8>>>()?;
         let outputs = outputs.iter();
         let outputs =
             outputs.map(|(dtype, shape)| CustomOutput { dtype: *dtype, shape, bytes: io.output() });
-        compute(&inputs, &mut outputs.collect::<SmallVec<[_; 4]>>())
+        compute(&inputs, &mut outputs.collect::<SmallVec<_, 4>>())
     })
 }
 

@@ -47,8 +47,7 @@ impl Operator for Dft {
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
-        let (mut shape, (axis, length)) =
-            (Dims::from_slice(inputs[0].shape), self.resolve(inputs)?);
+        let (mut shape, (axis, length)) = (Dims::from(inputs[0].shape), self.resolve(inputs)?);
         let last = shape.len() - 1;
         (shape[axis], shape[last]) = match (self.one_sided, self.inverse) {
             (false, _) => (length, 2),

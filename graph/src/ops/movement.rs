@@ -1,6 +1,6 @@
 //! Operators that join, pad or generate tensors without arithmetic on their elements.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
 use stepwell_components::{DType, Result, elements, ensure, error};
 
@@ -88,7 +88,7 @@ pub struct Pad(pub PadMode);
 
 impl Pad {
     /// The elements added before and after each axis.
-    pub fn resolve(inputs: &[TensorInfo<'_>]) -> Result<SmallVec<[(i64, i64); 4]>> {
+    pub fn resolve(inputs: &[TensorInfo<'_>]) -> Result<SmallVec<(i64, i64), 4>> {
         let (rank, pads) = (inputs[0].shape.len(), inputs[1].integers()?);
         let axes = match inputs.get(3) {
             Some(axes) => rules::axes(&axes.integers()?, rank)?,
@@ -100,7 +100,7 @@ impl Pad {
             "expected {} pads, got {pads:?}",
             2 * axes.len()
         );
-        let mut resolved = smallvec![(0, 0); rank];
+        let mut resolved: SmallVec<_, _> = std::iter::repeat_n((0, 0), rank).collect();
         for (index, &axis) in axes.iter().enumerate() {
             resolved[axis] = (pads[index], pads[axes.len() + index]);
         }

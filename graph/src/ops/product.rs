@@ -14,10 +14,10 @@ fn product_shape(a: &[usize], b: &[usize]) -> Result<Dims> {
     let (b_batch, b_matrix) = b.split_at(b.len().saturating_sub(2));
     let fits = !a.is_empty() && a_matrix.last() == b_matrix.first();
     ensure!(fits, Invalid, "expected matching inner sizes, got shapes {a:?} and {b:?}");
-    let mut shape = Dims::from_slice(a_batch);
+    let mut shape = Dims::from(a_batch);
     broadcast(&mut shape, b_batch)?;
-    shape.extend_from_slice(&a_matrix[..a_matrix.len() - 1]);
-    shape.extend_from_slice(&b_matrix[1..]);
+    shape.extend(&a_matrix[..a_matrix.len() - 1]);
+    shape.extend(&b_matrix[1..]);
     Ok(shape)
 }
 
@@ -63,7 +63,7 @@ impl Attention {
         for (what, index) in [("a query", 0), ("a key", 2), ("a value", 4)] {
             rules::rank(what, inputs[index].shape, 2..=usize::MAX)?;
         }
-        let mut key = Dims::from_slice(inputs[2].shape);
+        let mut key = Dims::from(inputs[2].shape);
         if self.transpose_key {
             key.swap(inputs[2].shape.len() - 2, inputs[2].shape.len() - 1);
         }

@@ -27,9 +27,9 @@ impl Granularity {
         if elements(scale) == 1 {
             return Ok(None);
         }
-        let (axis, mut expected) = (rules::axis(self.axis, shape.len())?, Dims::from_slice(shape));
+        let (axis, mut expected) = (rules::axis(self.axis, shape.len())?, Dims::from(shape));
         match self.block {
-            0 => expected = Dims::from_slice(&shape[axis..=axis]),
+            0 => expected = Dims::from(&shape[axis..=axis]),
             block => expected[axis] = shape[axis].div_ceil(block),
         }
         exact_shape("scales", scale, &expected).map(|()| Some(axis))
@@ -93,7 +93,7 @@ impl Operator for DynamicQuantize {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
-        Ok(DTypes::from_slice(&[DType::U8, exact_type(inputs[0], DType::F32)?, DType::U8]))
+        Ok(DTypes::from([DType::U8, exact_type(inputs[0], DType::F32)?, DType::U8]))
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

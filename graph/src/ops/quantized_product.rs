@@ -64,7 +64,7 @@ impl Operator for IntegerProduct {
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
-        let (right, mut stacked) = (inputs[1].shape, Dims::from_slice(inputs[1].shape));
+        let (right, mut stacked) = (inputs[1].shape, Dims::from(inputs[1].shape));
         let columns = match self {
             Self::Conv(conv) => conv.infer(&inputs[..2], outputs).map(|()| right[0])?,
             Self::MatMul => {

@@ -129,7 +129,8 @@ impl Operator for Recurrent {
             (self.cell.activations().len() * self.direction.passes(), self.activations.len());
         ensure!(given == wanted, Invalid, "expected {wanted} activations, got {given}");
         ensure!(self.clip > 0.0, Invalid, "cannot clip at {}", self.clip);
-        Ok(DTypes::from_elem(float_type(&[&inputs[..4], &inputs[5..]].concat())?, results))
+        Ok(std::iter::repeat_n(float_type(&[&inputs[..4], &inputs[5..]].concat())?, results)
+            .collect())
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

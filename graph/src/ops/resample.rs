@@ -198,7 +198,7 @@ impl Operator for Resample {
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
-        let mut shape = Dims::from_slice(inputs[0].shape);
+        let mut shape = Dims::from(inputs[0].shape);
         self.resolve(inputs)?.iter().for_each(|scaled| shape[scaled.axis] = scaled.output);
         outputs.push(shape);
         Ok(())

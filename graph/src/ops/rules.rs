@@ -69,7 +69,7 @@ pub fn data_then_indices(inputs: &[DType], allowed: RangeInclusive<usize>) -> Re
 
 /// The types of a node with one output.
 pub fn one(dtype: DType) -> Result<DTypes> {
-    Ok(DTypes::from_slice(&[dtype]))
+    Ok(DTypes::from([dtype]))
 }
 
 /// Pushes the shape of an output.
@@ -147,7 +147,7 @@ pub fn broadcast(shape: &mut Dims, other: &[usize]) -> Result {
     let clashes = shape.iter().rev().zip(other.iter().rev()).any(clash);
     ensure!(!clashes, Invalid, "expected shapes that broadcast, got {shape:?} and {other:?}");
     if let Some(missing @ 1..) = other.len().checked_sub(shape.len()) {
-        shape.insert_from_slice(0, &other[..missing]);
+        shape.splice(..0, other[..missing].iter().copied());
     }
     for (size, &wanted) in shape.iter_mut().rev().zip(other.iter().rev()) {
         *size = if *size == 1 { wanted } else { *size };

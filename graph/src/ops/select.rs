@@ -72,12 +72,12 @@ impl Operator for Unique {
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         arity(inputs, 1..=1)?;
         ordered_type(inputs)?;
-        Ok(DTypes::from_elem(DType::I64, 4))
+        Ok([DType::I64; 4].into())
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
         let slices = inputs[0].shape[rules::axis(self.axis, inputs[0].shape.len())?];
-        outputs.extend([slices, slices, slices, 1].map(|size| Dims::from_slice(&[size])));
+        outputs.extend([slices, slices, slices, 1].map(|size| Dims::from([size])));
         Ok(())
     }
 }
@@ -101,7 +101,7 @@ impl Operator for NonMaxSuppression {
         for (index, &dtype) in inputs.iter().enumerate() {
             exact_type(dtype, if index == 2 { DType::I64 } else { DType::F32 })?;
         }
-        Ok(DTypes::from_elem(DType::I64, 2))
+        Ok([DType::I64; 2].into())
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {

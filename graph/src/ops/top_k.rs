@@ -23,11 +23,11 @@ impl Operator for TopK {
 
     fn dtypes(&self, inputs: &[DType]) -> Result<DTypes> {
         data_then_indices(inputs, 2..=2)?;
-        Ok(DTypes::from_slice(&[numeric_type(&inputs[..1])?, DType::I64]))
+        Ok(DTypes::from([numeric_type(&inputs[..1])?, DType::I64]))
     }
 
     fn infer(&self, inputs: &[TensorInfo<'_>], outputs: &mut Shapes) -> Result {
-        let (mut shape, count) = (Dims::from_slice(inputs[0].shape), inputs[1].integer()?);
+        let (mut shape, count) = (Dims::from(inputs[0].shape), inputs[1].integer()?);
         let axis = rules::axis(self.axis, shape.len())?;
         let size = std::mem::replace(&mut shape[axis], count as usize);
         ensure!((0..=size as i64).contains(&count), Invalid, "cannot take {count} of {size}");

@@ -1,6 +1,6 @@
 //! Operators that show the same elements differently, and usually need no copy.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use stepwell_components::op::{DTypes, Operator, Reads, Shapes, TensorInfo};
 use stepwell_components::{DType, Dims, Result, bail, elements, ensure, error};
 
@@ -99,7 +99,7 @@ impl Operator for Reshape {
             Self::Flatten(axis) => {
                 let at_end = axis == input.len() as i64;
                 let axis = if at_end { input.len() } else { rules::axis(axis, input.len())? };
-                smallvec![elements(&input[..axis]), elements(&input[axis..])]
+                [elements(&input[..axis]), elements(&input[axis..])].into()
             }
             Self::Squeeze if inputs.len() == 1 => {
                 input.iter().copied().filter(|&size| size != 1).collect()
@@ -121,7 +121,7 @@ impl Operator for Reshape {
                 let listed = inputs[1].integers()?;
                 let mut axes = rules::axes(&listed, input.len() + listed.len())?;
                 axes.sort_unstable();
-                let mut shape = Dims::from_slice(input);
+                let mut shape = Dims::from(input);
                 axes.iter().for_each(|&axis| shape.insert(axis, 1));
                 shape
             }
@@ -236,7 +236,7 @@ pub struct AxisSlice {
 }
 
 impl AxisSlice {
-    fn all(shape: &[usize]) -> SmallVec<[Self; 4]> {
+    fn all(shape: &[usize]) -> SmallVec<Self, 4> {
         shape.iter().map(|&length| Self { start: 0, step: 1, length }).collect()
     }
 
@@ -265,7 +265,7 @@ pub struct Slice;
 
 impl Slice {
     /// What is taken along each axis of the data.
-    pub fn resolve(inputs: &[TensorInfo<'_>]) -> Result<SmallVec<[AxisSlice; 4]>> {
+    pub fn resolve(inputs: &[TensorInfo<'_>]) -> Result<SmallVec<AxisSlice, 4>> {
         let shape = inputs[0].shape;
         let list =
             |index: usize| inputs.get(index).map_or(Ok(SmallVec::new()), TensorInfo::integers);
@@ -326,7 +326,7 @@ pub struct SplitPart {
 
 impl SplitPart {
     /// What is taken along each axis of the data.
-    pub fn resolve(&self, inputs: &[TensorInfo<'_>]) -> Result<SmallVec<[AxisSlice; 4]>> {
+    pub fn resolve(&self, inputs: &[TensorInfo<'_>]) -> Result<SmallVec<AxisSlice, 4>> {
         let (shape, parts) = (inputs[0].shape, self.parts);
         let axis = rules::axis(self.axis, shape.len())?;
         let (start, length) = match inputs.get(1) {

@@ -73,7 +73,7 @@ impl AxisWindow {
     }
 }
 
-type Windows = SmallVec<[AxisWindow; 3]>;
+type Windows = SmallVec<AxisWindow, 3>;
 
 impl Window {
     /// The windows with explicit padding only, and no output size yet.

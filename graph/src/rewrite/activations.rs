@@ -46,7 +46,7 @@ pub(super) fn fuse(editor: &mut Editor, node: &Node, ranks: &Ranks) -> Result<Op
 /// A product, with its constant factors multiplied together.
 struct Product {
     coefficient: f32,
-    factors: SmallVec<[ValueId; MOST_FACTORS]>,
+    factors: SmallVec<ValueId, MOST_FACTORS>,
 }
 
 struct Matcher<'a> {
@@ -104,7 +104,7 @@ impl Matcher<'_> {
     /// Whether `values` multiply to `coefficient` times exactly `factors`, in any order.
     fn is_product(&mut self, values: &[ValueId], coefficient: f32, factors: &[ValueId]) -> bool {
         self.product(values, factors[0]).is_some_and(|mut product| {
-            let mut factors = SmallVec::<[_; MOST_FACTORS]>::from_slice(factors);
+            let mut factors = SmallVec::<_, MOST_FACTORS>::from(factors);
             factors.sort_unstable();
             product.factors.sort_unstable();
             product.factors == factors && close(product.coefficient, coefficient)
@@ -129,7 +129,7 @@ impl Matcher<'_> {
         let nested = operands
             .iter()
             .filter_map(|&operand| self.editor.operands::<_, 2>(operand, Binary::Mul));
-        let candidates: SmallVec<[ValueId; 6]> =
+        let candidates: SmallVec<ValueId, 6> =
             operands.into_iter().chain(nested.flatten()).collect();
         candidates.iter().find_map(|&gate| {
             let [a, b] = self.editor.operands(gate, Binary::Add)?;

@@ -33,7 +33,7 @@ const SMALL_CONSTANT: usize = 64;
 const MERGE_CANDIDATES: usize = 16;
 
 /// What two nodes must share to be worth comparing: the operator's type, the scope and the inputs.
-type Signature = (TypeId, Scope, SmallVec<[ValueId; 3]>);
+type Signature = (TypeId, Scope, SmallVec<ValueId, 3>);
 
 /// Folds constants with the kernels of `host`, resolves branches on constants, drops identities,
 /// merges repeated nodes and removes dead code.
@@ -55,7 +55,7 @@ pub(super) fn simplify_except(
     let mut budget =
         weights.fold(FOLD_BUDGET.0, |sum, bytes| sum.saturating_add(FOLD_BUDGET.1 * bytes));
     let mut constants = AHashMap::new();
-    let mut seen = AHashMap::<Signature, SmallVec<[usize; 1]>>::with_capacity(graph.nodes.len());
+    let mut seen = AHashMap::<Signature, SmallVec<usize, 1>>::with_capacity(graph.nodes.len());
 
     graph.edit(|editor, mut node| {
         node.scope = effective_scope(editor.graph(), node.scope);
@@ -63,8 +63,8 @@ pub(super) fn simplify_except(
             if let Some(small) =
                 editor.graph().constant(*input).filter(|c| c.byte_size() <= SMALL_CONSTANT)
             {
-                let bytes = SmallVec::<[u8; SMALL_CONSTANT]>::from_slice(small.bytes());
-                let shape = Dims::from_slice(small.shape());
+                let bytes = SmallVec::<u8, SMALL_CONSTANT>::from(small.bytes());
+                let shape = Dims::from(small.shape());
                 *input = *constants.entry((small.dtype(), shape, bytes)).or_insert(*input);
             }
         }
@@ -158,7 +158,7 @@ fn fold(
     host: Target<'_>,
     resizer: &Resizer,
     budget: &mut usize,
-) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
+) -> Result<SmallVec<Arc<Tensor>, 1>> {
     let values: Vec<_> = node.inputs.iter().map(|&input| graph.constant(input)).collect();
     if let [Some(matrix)] = values[..]
         && let Some(transposed) = matrix.stored_transpose().filter(|_| swaps_axes(node, matrix))

@@ -121,7 +121,7 @@ fn read_steering_values(
 }
 
 type Tensors<'a> = Rows<'a, (&'a [DType], ContiguousMut<'a, Shape>, ContiguousMut<'a, Value>)>;
-type Infos<'a> = SmallVec<[TensorInfo<'a>; 4]>;
+type Infos<'a> = SmallVec<TensorInfo<'a>, 4>;
 
 /// Attributes an error to the nodes that `kernel` came from.
 #[cold]
@@ -230,7 +230,7 @@ fn evaluate_kernel(
     (inputs, infos): (&Inputs, &[TensorInfo<'_>]),
     (outputs, shapes): (&Outputs, &Shapes),
     tensors: &Tensors<'_>,
-) -> Result<SmallVec<[Arc<Tensor>; 1]>> {
+) -> Result<SmallVec<Arc<Tensor>, 1>> {
     let mut results = Infos::new();
     for (output, shape) in outputs.0.iter().zip(shapes) {
         let dtype = *tensors.get(output.tensor)?.0;
@@ -238,7 +238,7 @@ fn evaluate_kernel(
         ensure!(bytes <= spare, OutOfMemory, "{bytes} bytes are needed, but only {spare} are left");
         results.push(TensorInfo::dense(dtype, shape));
     }
-    let known: SmallVec<[_; 4]> =
+    let known: SmallVec<_, 4> =
         inputs.0.iter().map(|input| tensors.get(input.tensor).ok()?.2.0.as_ref()).collect();
     evaluate(resizer, kernel, (infos, &results), &known)
 }

@@ -10,7 +10,7 @@ use crate::runtime::{Present, Runtime};
 
 fn describe(tensors: &RoutedTensors<'_, '_>, tensor: Slotted) -> Result<(Dims, Address)> {
     let (shape, _, _, address) = tensors.get(tensor.entity).present()?;
-    Ok((Dims::from_slice(shape.dims()), *address))
+    Ok((Dims::from(shape.dims()), *address))
 }
 
 /// Gives `tensor` the shape of something dense that is, or will be, in its slot.

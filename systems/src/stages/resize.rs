@@ -57,7 +57,7 @@ pub(crate) fn resize(
             if guard.0.map_or(Ok(true), |branch| {
                 tensors.get(branch.gate).map(|gate| gate.3.takes(branch.when))
             })? {
-                let mut infos = SmallVec::<[TensorInfo<'_>; 6]>::new();
+                let mut infos = SmallVec::<TensorInfo<'_>, 6>::new();
                 for input in &inputs.0 {
                     let (&dtype, shape, layout, value) = tensors.get(input.tensor)?;
                     let dense = TensorInfo::dense(dtype, shape.dims());

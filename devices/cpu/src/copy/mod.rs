@@ -125,7 +125,7 @@ impl Copier for Copies {
 
     fn boxes(resize: &mut Resize<'_>, pieces: impl IntoIterator<Item = Piece>) -> Result {
         let copy = |Piece { input, shape, from, to }| (input, BoxCopy::new(&shape, from, to));
-        let boxes: SmallVec<[_; 2]> = pieces.into_iter().map(copy).collect();
+        let boxes: SmallVec<_, 2> = pieces.into_iter().map(copy).collect();
         let size = resize.output(0).dtype.size();
         let nanos = boxes.iter().map(|(_, copy)| copy.nanos(size)).sum::<usize>();
         // Each block searches each box for its own part, which many small boxes do not repay.

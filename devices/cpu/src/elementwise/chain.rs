@@ -20,7 +20,7 @@ use crate::nest::{Nest, result_order};
 const GRAIN: usize = 64;
 
 /// One value for each input of a chain, on the stack.
-pub(crate) type PerInput<T> = SmallVec<[T; 20]>;
+pub(crate) type PerInput<T> = SmallVec<T, 20>;
 
 const _: () = assert!(Chain::MAX_INPUTS <= 20);
 
@@ -106,7 +106,7 @@ impl Walk {
             None => (result_order(shape, inputs), None),
         };
         let layout = Layout::packed(shape, &order);
-        let mut strides: SmallVec<[Dims; 4]> = leading.into_iter().collect();
+        let mut strides: SmallVec<Dims, 4> = leading.into_iter().collect();
         for (index, input) in inputs.iter().enumerate().skip(first_input) {
             strides.push(align_operand(resize, index, shape, &order));
             if in_place && input.shape == shape && *input.layout == layout {

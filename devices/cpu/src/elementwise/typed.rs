@@ -38,7 +38,7 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
     let (shape, size) = (resize.output(0).shape, resize.output(0).dtype.size());
     let order = result_order(shape, resize.inputs());
     resize.set_layout(0, Layout::packed(shape, &order));
-    let (mut strides, mut sizes) = (SmallVec::<[Dims; 3]>::new(), SmallVec::<[usize; 3]>::new());
+    let (mut strides, mut sizes) = (SmallVec::<Dims, 3>::new(), SmallVec::<usize, 3>::new());
     for index in 0..resize.inputs().len() {
         let input = resize.accept(index);
         strides.push(broadcast_strides(input.shape, &input.strides(), shape.len()));
@@ -76,7 +76,7 @@ fn plan(resize: &mut Resize<'_>, run: Loop) -> Result {
             }
             let mut held = [None; 3];
             nest.for_each_patch(start..start + output.len() / size, |first, rows, columns| {
-                let grids: SmallVec<[Grid; 3]> =
+                let grids: SmallVec<Grid, 3> =
                     (0..sizes.len()).map(|index| nest.grid(index, first)).collect();
                 for [top, left, height, width] in tiles(rows, columns, TILE) {
                     let mut operands: [&[u8]; 3] = [&[]; 3];

@@ -17,7 +17,7 @@ const MOST_ADDENDS: usize = 2;
 #[derive(Default)]
 pub(super) struct Opening {
     /// The inputs that are added, in order.
-    addends: SmallVec<[usize; MOST_ADDENDS]>,
+    addends: SmallVec<usize, MOST_ADDENDS>,
     /// What the sum is then clipped to.
     bounds: Option<[f32; 2]>,
 }

@@ -227,7 +227,7 @@ fn gather_elements(resize: &mut Resize<'_>, axis: i64) -> Result {
 pub(super) fn addressed(resize: &Resize<'_>, batch_axes: usize) -> (Dims, usize) {
     let (data, depth) = (resize.input(0), resize.input(1).shape.last().copied().unwrap_or(0));
     let (sizes, rest) = data.shape[batch_axes..].split_at(depth);
-    (Dims::from_slice(sizes), elements(rest) * data.dtype.size())
+    (Dims::from(sizes), elements(rest) * data.dtype.size())
 }
 
 fn gather_nd(resize: &mut Resize<'_>, batch_axes: usize) -> Result {

@@ -44,7 +44,7 @@ struct Stack {
 impl Stack {
     /// A vector gets an axis of size 1 at position `missing`.
     fn new(tensor: &TensorInfo<'_>, missing: usize) -> Option<Self> {
-        let (mut batch, mut batch_strides) = (Dims::from_slice(tensor.shape), tensor.strides());
+        let (mut batch, mut batch_strides) = (Dims::from(tensor.shape), tensor.strides());
         if batch.len() == 1 {
             batch.insert(missing, 1);
             batch_strides.insert(missing, 0);

@@ -47,7 +47,7 @@ pub(super) fn register(backend: &mut Backend) {
         .add_kernel(|&op: &ShapeOf, _| {
             Ok(KernelMod::from_fn(move |resize| {
                 let sizes = op.select(resize.input(0).shape).iter().map(|&size| size as i64);
-                resize.write(bytemuck::cast_slice(&sizes.collect::<SmallVec<[i64; 8]>>()))
+                resize.write(bytemuck::cast_slice(&sizes.collect::<SmallVec<i64, 8>>()))
             }))
         })
         .add_kernel(|op: &Sizes, _| {

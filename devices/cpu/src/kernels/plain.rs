@@ -63,7 +63,7 @@ fn product<T: Number>(resize: &mut Resize<'_>, (): ()) -> Result {
     let [a_batch, b_batch] = [a, b].map(|shape| &shape[..shape.len().saturating_sub(2)]);
     let (depth, rows) = (a[a.len() - 1], elements(&a[a_batch.len()..a.len() - 1]));
     let columns = elements(&b[b_batch.len() + 1..]);
-    let mut batch = Dims::from_slice(a_batch);
+    let mut batch = Dims::from(a_batch);
     rules::broadcast(&mut batch, b_batch)?;
     let strides = [a_batch, b_batch]
         .map(|own| rules::broadcast_strides(own, &dense_strides(own), batch.len()));

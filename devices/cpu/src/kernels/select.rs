@@ -32,7 +32,7 @@ fn count<T: Number>(resize: &mut Resize<'_>) -> Result {
 }
 
 fn non_zero<T: Number>(resize: &mut Resize<'_>) -> Result {
-    let (shape, count) = (Dims::from_slice(resize.input(0).shape), resize.output(0).shape[1]);
+    let (shape, count) = (Dims::from(resize.input(0).shape), resize.output(0).shape[1]);
     resize.launch(move |io| {
         let output = io.output::<i64>();
         let found = io.input::<T>(0).iter().enumerate().filter(|&(_, &x)| x != T::ZERO);

@@ -63,7 +63,7 @@ pub(crate) struct Run {
     pub length: usize,
 }
 
-type Runs = SmallVec<[Run; 1]>;
+type Runs = SmallVec<Run, 1>;
 
 /// A product of known sizes.
 #[derive(Clone)]
@@ -73,7 +73,7 @@ pub(crate) struct Product {
     /// Its elements are the starts of the rows.
     starts: Nest,
     rows: usize,
-    passes: SmallVec<[Runs; 1]>,
+    passes: SmallVec<Runs, 1>,
     bands: usize,
     blocks: usize,
 }
@@ -101,7 +101,7 @@ impl Product {
 
     /// A product whose `rows` are contiguous and `stride` apart.
     pub(crate) fn plain(isa: InstructionSet, packing: Packing, rows: usize, stride: usize) -> Self {
-        let starts = Nest::new(&[rows], &[0], &[Dims::from_slice(&[stride])]);
+        let starts = Nest::new(&[rows], &[0], &[Dims::from([stride])]);
         Self::new(isa, packing, starts, [Run { offset: 0, depth: 0, length: packing.depth.length }])
     }
 
@@ -138,7 +138,7 @@ impl Product {
         assert!(rows <= self.rows);
         stream.for_each_block::<()>(self.blocks, &mut [], |block, _| {
             let (mut starts, mut current_band) =
-                (SmallVec::<[usize; BAND_ROWS + TILE_ROWS]>::new(), 0..0);
+                (SmallVec::<usize, { BAND_ROWS + TILE_ROWS }>::new(), 0..0);
             let own = share(parts, self.blocks, block);
             for part in own.clone() {
                 let band = whole_tiles::<TILE_ROWS>(rows, self.bands, part / panels);
@@ -294,7 +294,7 @@ fn multiply(isa: InstructionSet, strip: &Strip<'_>, result: &mut Matrix<'_>) {
 }
 
 /// Joins runs that continue each other, and cuts the list into passes of at most `depth`.
-fn into_passes(runs: impl IntoIterator<Item = Run>, depth: usize) -> SmallVec<[Runs; 1]> {
+fn into_passes(runs: impl IntoIterator<Item = Run>, depth: usize) -> SmallVec<Runs, 1> {
     let (mut passes, mut pass, mut room) = (SmallVec::new(), Runs::new(), depth);
     for mut run in runs {
         while run.length > 0 {

@@ -226,7 +226,7 @@ impl Packing {
             (None, Some(across)) if depth > 0 && self.depth.offset(depth - 1) == depth - 1 => {
                 spare.resize(block.len(), 0.0);
                 copy_rectangle(from(1, across), (spare, Grid::dense(BLOCK)), depth, count);
-                for (index, row) in block.chunks_exact_mut(BLOCK).enumerate() {
+                for (index, row) in block.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
                     row.copy_from_slice(&spare[self.depth.offset(index) * BLOCK..][..BLOCK]);
                 }
             }
@@ -248,7 +248,7 @@ impl Packing {
             let (first, left, used) = (matrix * self.matrices.1, columns.start, columns.len());
             read((matrix, columns), (&mut block, BLOCK));
             let offsets: [_; BLOCK] = std::array::from_fn(|at| self.columns.offset(left + at));
-            for (index, row) in block.chunks_exact(BLOCK).enumerate() {
+            for (index, row) in block.as_chunks::<BLOCK>().0.iter().enumerate() {
                 let target = &mut target[first + self.depth.offset(index)..];
                 row[..used].iter().zip(offsets).for_each(|(&value, offset)| target[offset] = value);
             }

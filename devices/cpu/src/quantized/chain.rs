@@ -36,7 +36,7 @@ fn plan(kernel: Arc<Kernel>, resize: &mut Resize<'_>) -> Result {
     let (order, count, inputs) =
         (result_order(shape, resize.inputs()), elements(shape), resize.inputs().len());
     resize.set_layout(0, Layout::packed(shape, &order));
-    let strides: SmallVec<[Dims; 3]> =
+    let strides: SmallVec<Dims, 3> =
         (0..inputs).map(|index| align_operand(resize, index, shape, &order)).collect();
     let nest = Nest::new(shape, &order, &strides);
     let blocks = resize.split(kernel.program.nanos(count) + count / 8, count / TILE);

@@ -53,9 +53,9 @@ impl Matrices {
         };
         let ((a, of_a), (b, of_b)) = (as_matrices(a, 0), as_matrices(b, 1));
         let (depth, columns) = (a[a.len() - 1], b[b.len() - 1]);
-        let mut b_outer = Dims::from_slice(&b[..b.len() - 1]);
+        let mut b_outer = Dims::from(&b[..b.len() - 1]);
         b_outer[b.len() - 2] = 1;
-        let mut outer = Dims::from_slice(&a[..a.len() - 1]);
+        let mut outer = Dims::from(&a[..a.len() - 1]);
         broadcast(&mut outer, &b_outer)?;
         let strides = [(&a[..a.len() - 1], &of_a), (&b_outer, &of_b)];
         let strides =

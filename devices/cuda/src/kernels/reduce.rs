@@ -60,7 +60,7 @@ fn kernel(
         let states = recipe.scratch(DType::U64, &[results, parts, 2])?;
         pass.launch(recipe, source, [&input, &states], (parts, length, false))?;
         let walks = [(results, parts), (parts, 1)]
-            .map(|(size, stride)| Walk::new(&[size], &[0], &[Dims::from_slice(&[stride])]));
+            .map(|(size, stride)| Walk::new(&[size], &[0], &[Dims::from([stride])]));
         Pass::new(walks).launch(recipe, source, [&states, &result], (1, length, true))
     })
 }

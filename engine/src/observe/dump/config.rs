@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{Dump, Statistic, Trigger};
+use super::{Dump, EVERY_STEP, Statistic, Trigger};
 use crate::world::Side;
 use crate::{Error, Result, bail, ensure, error};
 
@@ -134,7 +134,7 @@ impl Dump {
     /// Reads `all`, or numbers and inclusive ranges joined by `|`, such as `0|5-8`.
     pub fn parse_steps(text: &str) -> Result<Vec<RangeInclusive<u64>>> {
         if text.trim().eq_ignore_ascii_case("all") {
-            return Ok(vec![0..=u64::MAX]);
+            return Ok(vec![EVERY_STEP]);
         }
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));

@@ -22,6 +22,8 @@ use crate::world::{Constant, Input, LoopCount, Name, Op, Origin, Segment, Side, 
 use crate::world::{Tensors, WatchedNode};
 use crate::{Engine, Error, Graph, Plugin, Result, Stage, ops};
 
+const EVERY_STEP: RangeInclusive<u64> = 0..=u64::MAX;
+
 /// Which of the chosen nodes are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Trigger {
@@ -74,7 +76,7 @@ impl Dump {
             folder: folder.into(),
             net_name: "Net".into(),
             nodes: Vec::new(),
-            steps: vec![0..=u64::MAX],
+            steps: vec![EVERY_STEP],
             sides: vec![Side::Output],
             tensors: true,
             sample: usize::MAX,

@@ -38,9 +38,8 @@ struct Padding {
 impl Image {
     /// Input 0, which lies with the strides `from`.
     pub(crate) fn new(resize: &mut Resize<'_>, from: Dims, windows: &[AxisWindow]) -> Result<Self> {
-        let input = Dims::from_slice(resize.input(0).shape);
-        let (mut shape, mut lead, mut skipped) =
-            (input.clone(), Dims::from_elem(0, 2), Dims::new());
+        let input = Dims::from(resize.input(0).shape);
+        let (mut shape, mut lead, mut skipped) = (input.clone(), Dims::from([0; 2]), Dims::new());
         for (size, window) in shape[2..].iter_mut().zip(windows) {
             let taps = live_taps(window);
             let skip = (taps.start * window.dilation).min(window.before);

@@ -152,7 +152,7 @@ impl Filter<'_> {
         let starts = Nest::new(
             &[band_lines, band_blocks * along.dilation],
             &[0, 1],
-            &[Dims::from_slice(&[across.stride * line, strides[0]])],
+            &[Dims::from([across.stride * line, strides[0]])],
         );
         let runs = (0..across.taps * pieces).map(|index| Run {
             offset: index / pieces * across.dilation * line + index % pieces * block,

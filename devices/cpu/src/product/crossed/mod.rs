@@ -86,7 +86,7 @@ pub(crate) struct CrossedProduct {
     /// Its elements are the starts of the rows.
     starts: Nest,
     rows: usize,
-    slices: SmallVec<[Thirds; 1]>,
+    slices: SmallVec<Thirds, 1>,
     is_resident: bool,
     bands: usize,
     blocks: usize,

@@ -147,7 +147,11 @@ impl Format {
         let is_exact = blocks(self.columns).all(|columns| {
             fill(columns.clone(), block);
             if columns.len() < BLOCK {
-                block.chunks_exact_mut(BLOCK).for_each(|row| row[columns.len()..].fill(0.0));
+                block
+                    .as_chunks_mut::<BLOCK>()
+                    .0
+                    .iter_mut()
+                    .for_each(|row| row[columns.len()..].fill(0.0));
             }
             columns.step_by(self.width).all(|column| self.pack_panel(isa, block, column, matrix))
         });

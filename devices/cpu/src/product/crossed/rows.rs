@@ -80,7 +80,7 @@ pub(super) struct Thirds {
     /// From the start of a row to the end of what is read of it.
     pub reach: usize,
     /// If the slice is not contiguous, its pieces. Their `depth` is a place in the gathered row.
-    pieces: SmallVec<[Run; 1]>,
+    pieces: SmallVec<Run, 1>,
 }
 
 impl Thirds {
@@ -118,7 +118,7 @@ impl Thirds {
     ) {
         let (is_gathered, mut sources) = (!self.pieces.is_empty(), [&left[..0]; GRAIN_ROWS]);
         let gap = if is_gathered { MOST_STEPS } else { self.steps };
-        let rooms = band.gathered.chunks_exact_mut(GATHERED_FLOATS);
+        let rooms = band.gathered.as_chunks_mut::<GATHERED_FLOATS>().0;
         for ((&start, room), source) in starts.iter().zip(rooms).zip(&mut sources) {
             for piece in &self.pieces {
                 let from = &left[start + piece.offset..][..piece.length];

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{cast_slice, cast_slice_mut};
 use stepwell_components::{Buffer, DType, Result, bail, byte_size};
 use stepwell_graph::KernelRequest;
 use stepwell_graph::ops::BlockMatMul;
@@ -49,8 +49,7 @@ impl Weights {
                 let (column, block, scale) =
                     (index / op.blocks(), index % op.blocks(), scales[index]);
                 let offset = zero.is_none().then(|| -zeros[index] * scale);
-                let codes =
-                    codes.chunks_exact(4).map(|word| u32::from_le(pod_read_unaligned(word)));
+                let codes = codes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
                 let words = [scale].into_iter().chain(offset).map(f32::to_bits).chain(codes);
                 let first =
                     (column / width * op.blocks() + block) * height * width + column % width;

@@ -104,7 +104,7 @@ impl Operands {
         packing: &Packing,
     ) -> Result<Self> {
         let (input, right) = (resize.accept(0), resize.input(1).shape);
-        let mut padded = Dims::from_slice(input.shape);
+        let mut padded = Dims::from(input.shape);
         padded[input.shape.len() - 1] = packing.quads() * QUAD;
         let left = Left::new(input.dtype, (input.shape, input.strides()), &padded, &[])?;
 
@@ -129,8 +129,8 @@ impl Operands {
         let rows = if products.is_some() { rows } else { rows * elements(batch) };
         Ok(Self {
             left,
-            starts: Nest::new(&[rows], &[0], &[Dims::from_slice(&[depth])]),
-            runs: (Dims::from_slice(&[0]), packing.quads()),
+            starts: Nest::new(&[rows], &[0], &[Dims::from([depth])]),
+            runs: (Dims::from([0]), packing.quads()),
             products,
             order: (in_order(shape.len()), usize::from(right.len() > 1)),
         })
@@ -152,8 +152,7 @@ impl Operands {
         let corner = arrange(0, &each(|window| window.before), [0, 0]);
         let left = Left::new(input.dtype, (&shape, strides), &padded, &corner)?;
 
-        let (mut steps, mut runs, mut length) =
-            (dense_strides(&padded), Dims::from_slice(&[0]), depth);
+        let (mut steps, mut runs, mut length) = (dense_strides(&padded), Dims::from([0]), depth);
         for (window, step) in windows.iter().zip(&mut steps[1..]).rev() {
             let gap = window.dilation * *step;
             if runs.len() == 1 && gap == length {
@@ -165,7 +164,7 @@ impl Operands {
             *step = step.saturating_mul(window.stride);
         }
         let outputs = arrange(input.shape[0], &each(|window| window.output), [1, 1]);
-        let per_group = [depth, 1, 0, packing.columns.0].map(|stride| Dims::from_slice(&[stride]));
+        let per_group = [depth, 1, 0, packing.columns.0].map(|stride| Dims::from([stride]));
         Ok(Self {
             left,
             starts: Nest::new(&outputs, &in_order(outputs.len()), &[steps]),
