@@ -87,7 +87,8 @@ pub(crate) fn is_depthwise(op: &Conv, weights: &[usize]) -> bool {
 /// Depth is the tap and then the input channel. A column is an output channel.
 pub(crate) fn filter_packing(isa: InstructionSet, op: &Conv, weights: &[usize]) -> Packing {
     let (channels, taps) = (weights[1], elements(&weights[2..]));
-    let groups = if is_depthwise(op, weights) { 1 } else { op.groups };
+    let (isa, groups) =
+        if is_depthwise(op, weights) { (isa.uniform(), 1) } else { (isa, op.groups) };
     let (depth, columns) = (
         Axis::nested((taps, 1), (channels, taps)),
         Axis::strided(weights[0] / groups, channels * taps),

@@ -7,9 +7,8 @@ use stepwell_graph::ops::{Binary, Chain, Link, Term, Unary};
 
 use crate::elementwise::program::Operand;
 use crate::matrix::Matrix;
-use crate::simd::{
-    Floats, Simd, SimdBase, at_least, at_most, load, prefetch, prefetch_to_write, store,
-};
+use crate::simd::arithmetic::Arithmetic;
+use crate::simd::{prefetch, prefetch_to_write};
 
 const MOST_ADDENDS: usize = 2;
 
@@ -86,12 +85,12 @@ impl Finish<'_> {
     /// Starts to fetch what [`store`](Self::store) will read and write for `ROWS` rows of `VECTORS`
     /// vectors.
     #[inline(always)]
-    pub(crate) fn fetch<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    pub(crate) fn fetch<S: Arithmetic, const ROWS: usize, const VECTORS: usize>(
         &self,
         (result, (top, left)): (&mut Matrix<'_>, (usize, usize)),
     ) {
         for row in top..top + ROWS {
-            for at in (0..VECTORS * Floats::<S>::LEN).step_by(16) {
+            for at in (0..VECTORS * S::LANES).step_by(16) {
                 prefetch_to_write(
                     result.as_mut_ptr().wrapping_add(row * result.stride() + left + at),
                 );
@@ -99,7 +98,7 @@ impl Finish<'_> {
         }
         for &(data, stride) in self.addends.iter().flatten().filter(|(_, stride)| *stride > 0) {
             for row in top..top + ROWS {
-                for at in (0..VECTORS * Floats::<S>::LEN).step_by(16) {
+                for at in (0..VECTORS * S::LANES).step_by(16) {
                     prefetch(data.as_ptr().wrapping_add(row * stride + left + at));
                 }
             }
@@ -113,14 +112,14 @@ impl Finish<'_> {
     /// `self` came from [`over`](Self::over) for `result`, and those floats are inside it.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    pub(crate) unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    pub(crate) unsafe fn store<S: Arithmetic, const ROWS: usize, const VECTORS: usize>(
         &self,
         simd: S,
-        mut sums: [[Floats<S>; VECTORS]; ROWS],
+        mut sums: [[S::Vector; VECTORS]; ROWS],
         (result, (top, left)): (&mut Matrix<'_>, (usize, usize)),
         (height, counts): (usize, [usize; VECTORS]),
     ) {
-        let lanes = Floats::<S>::LEN;
+        let lanes = S::LANES;
         for addend in &self.addends {
             let Some((data, stride)) = *addend else { break };
             let mut from = data.as_ptr().wrapping_add(top * stride + left);
@@ -129,16 +128,17 @@ impl Finish<'_> {
                     if row < height {
                         let from = from.wrapping_add(vector * lanes);
                         // SAFETY: the addend covers the result. A count of 0 accesses nothing.
-                        sums[row][vector] += unsafe { load(simd, from, counts[vector]) };
+                        let addend = unsafe { simd.load(from, counts[vector]) };
+                        sums[row][vector] = simd.add(sums[row][vector], addend);
                     }
                 }
                 from = from.wrapping_add(stride);
             }
         }
-        if let Some([low, high]) = self.bounds {
+        if let Some(bounds) = self.bounds {
             for row in 0..ROWS {
                 for sum in &mut sums[row] {
-                    *sum = at_most(simd, at_least(simd, *sum, low), high);
+                    *sum = simd.clip(*sum, bounds);
                 }
             }
         }
@@ -149,7 +149,7 @@ impl Finish<'_> {
                 if row < height {
                     let to = to.wrapping_add(vector * lanes);
                     // SAFETY: the caller's promise.
-                    unsafe { store(simd, sums[row][vector], to, counts[vector]) };
+                    unsafe { simd.store(sums[row][vector], to, counts[vector]) };
                 }
             }
             to = to.wrapping_add(stride);

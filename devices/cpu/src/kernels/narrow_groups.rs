@@ -34,7 +34,7 @@ pub(super) fn suits(isa: InstructionSet, op: &Conv, weights: &[usize]) -> bool {
 fn packing(isa: InstructionSet, weights: &[usize]) -> Packing {
     let (channels, taps) = (weights[1], elements(&weights[2..]));
     let depth = Axis::nested((taps, 1), (channels, taps));
-    Packing::new(isa, depth, Axis::strided(weights[0], channels * taps))
+    Packing::new(isa.uniform(), depth, Axis::strided(weights[0], channels * taps))
 }
 
 struct NarrowHead {

@@ -32,7 +32,8 @@ use crate::InstructionSet;
 use crate::head::{Finish, Tail};
 use crate::matrix::{Matrix, share};
 use crate::nest::Nest;
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
+use crate::simd::arithmetic::dispatch_tile;
 
 /// The most floats of a panel that one pass reads. They stay in the second-level cache while
 /// every row of a band goes by, beside the band itself and the next pass's.
@@ -108,7 +109,7 @@ impl Product {
     /// The estimated time, from the arithmetic and from reading the right operand once.
     pub(crate) fn nanos(&self) -> usize {
         (self.packing.depth.length * self.packing.padded_columns()).saturating_mul(self.rows.max(4))
-            / (7 * self.isa.lanes())
+            / (7 * self.isa.tile_sizes().0)
     }
 
     /// Shares the product between the threads. The task runs it `repeats` times.
@@ -288,8 +289,8 @@ fn whole_tiles<const TILE: usize>(rows: usize, parts: usize, index: usize) -> Ra
 
 fn multiply(isa: InstructionSet, strip: &Strip<'_>, result: &mut Matrix<'_>) {
     match strip.is_paired {
-        true => dispatch!(isa, simd => tile::multiply::<_, 2>(simd, strip, result)),
-        false => dispatch!(isa, simd => tile::multiply::<_, 1>(simd, strip, result)),
+        true => dispatch_tile!(isa, simd => tile::multiply::<_, 2>(simd, strip, result)),
+        false => dispatch_tile!(isa, simd => tile::multiply::<_, 1>(simd, strip, result)),
     }
 }
 

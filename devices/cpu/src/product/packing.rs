@@ -65,14 +65,8 @@ pub(crate) struct Packing {
 
 impl Packing {
     pub(crate) fn new(isa: InstructionSet, depth: Axis, columns: Axis) -> Self {
-        Self {
-            depth,
-            columns,
-            matrices: (1, 0),
-            lanes: isa.lanes(),
-            width: isa.panel_width(),
-            is_paired: false,
-        }
+        let (lanes, width) = isa.tile_sizes();
+        Self { depth, columns, matrices: (1, 0), lanes, width, is_paired: false }
     }
 
     /// The same for `count` matrices that lie one after another.

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::Run;
 use crate::head::Finish;
 use crate::matrix::Matrix;
-use crate::simd::{Floats, Simd, SimdBase, SimdFloat, load, panel_vectors, prefetch, splat};
+use crate::simd::arithmetic::Arithmetic;
+use crate::simd::prefetch;
 
 /// The most rows in a tile. With a panel's vectors, their sums fill the registers.
 pub(super) const TILE_ROWS: usize = 6;
@@ -62,12 +63,12 @@ pub(super) struct Strip<'a> {
 /// Computes `strip`, whose panel has `DEPTHS` depths a float, into `result`. Panics if an operand
 /// is too short.
 #[inline(always)]
-pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
+pub(super) fn multiply<S: Arithmetic, const DEPTHS: usize>(
     simd: S,
     strip: &Strip<'_>,
     result: &mut Matrix<'_>,
 ) {
-    let (lanes, columns) = (Floats::<S>::LEN, result.columns());
+    let (lanes, columns) = (S::LANES, result.columns());
     let vectors = columns.div_ceil(lanes);
     let last_row = strip.rows.iter().copied().max().unwrap_or(0);
     let (mut depth, fits) = (0, |offset: usize, length: usize, limit: usize| {
@@ -78,7 +79,7 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
         assert!(fits(run.depth, run.length, strip.panel.len() / (vectors * lanes) * DEPTHS));
         depth += run.length / DEPTHS;
     }
-    assert!(strip.rows.len() == result.rows() && (1..=panel_vectors(simd)).contains(&vectors));
+    assert!(strip.rows.len() == result.rows() && (1..=simd.panel_vectors()).contains(&vectors));
     assert!(!matches!(strip.start, Start::Bias(bias) if bias.len() < columns));
 
     let finish = &strip.finish.0.over(strip.finish.1, result);
@@ -107,8 +108,8 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
         }
         match vectors {
             1 => by_height!(1: 1 2 3 4 5 6 7 8),
-            3 if panel_vectors(simd) > 2 => by_height!(3: 1 2 3 4 5 6),
-            4 if panel_vectors(simd) > 2 => by_height!(4: 1 2 3 4 5 6),
+            3 if simd.panel_vectors() > 2 => by_height!(3: 1 2 3 4 5 6),
+            4 if simd.panel_vectors() > 2 => by_height!(4: 1 2 3 4 5 6),
             _ => by_height!(2: 1 2 3 4 5 6),
         }
         top += height;
@@ -121,20 +122,20 @@ pub(super) fn multiply<S: Simd, const DEPTHS: usize>(
 /// A bias has a value for each column.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: usize>(
+unsafe fn tile<S: Arithmetic, const ROWS: usize, const VECTORS: usize, const DEPTHS: usize>(
     simd: S,
     (strip, finish): (&Strip<'_>, &Finish<'_>),
     rows: &[usize],
     (result, top): (&mut Matrix<'_>, usize),
     (upcoming, pace): &mut (*const f32, usize),
 ) {
-    let (lanes, stride) = (Floats::<S>::LEN, result.stride());
+    let (lanes, stride) = (S::LANES, result.stride());
     let first = result.as_mut_ptr().wrapping_add(top * stride);
     finish.fetch::<S, ROWS, VECTORS>((result, (top, 0)));
     let last_count = result.columns() - (VECTORS - 1) * lanes;
     let count = |vector: usize| if vector + 1 == VECTORS { last_count } else { lanes };
     let (mut ahead, pace) = (*upcoming, *pace);
-    let mut sums = [[splat(simd, 0.0); VECTORS]; ROWS];
+    let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
     // SAFETY: every access is to the result, the bias, the panel or a run of a row.
     unsafe {
         let initial = match strip.start {
@@ -146,7 +147,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: u
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     sums[row][vector] =
-                        load(simd, from.add(row * stride + vector * lanes), count(vector));
+                        simd.load(from.add(row * stride + vector * lanes), count(vector));
                 }
             }
         }
@@ -164,19 +165,17 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const DEPTHS: u
                     prefetch(ahead.wrapping_add(pace / 4 * 3));
                 }
                 for half in 0..DEPTHS {
-                    let mut weights = [splat(simd, 0.0); VECTORS];
+                    let mut weights = [simd.splat(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        let stored = load(simd, right.add(vector * lanes), lanes);
-                        weights[vector] = match (DEPTHS, half) {
-                            (1, _) => stored,
-                            (_, 0) => Floats::<S>::from_bits(stored.to_bits() << 16),
-                            _ => Floats::<S>::from_bits(stored.to_bits() & 0xFFFF_0000),
-                        };
+                        let stored = simd.load(right.add(vector * lanes), lanes);
+                        weights[vector] =
+                            if DEPTHS == 1 { stored } else { simd.unpair(stored)[half] };
                     }
                     for row in 0..ROWS {
-                        let factor = splat(simd, *left[row].add(step * DEPTHS + half));
+                        let factor = simd.splat(*left[row].add(step * DEPTHS + half));
                         for vector in 0..VECTORS {
-                            sums[row][vector] = factor.mul_add(weights[vector], sums[row][vector]);
+                            sums[row][vector] =
+                                simd.mul_add(factor, weights[vector], sums[row][vector]);
                         }
                     }
                 }

@@ -13,7 +13,7 @@ pub(crate) type Words<S> = <S as Simd>::i32s;
 /// As [`dispatch!`](super::dispatch), with the constant `$vnni` for [`dot`].
 macro_rules! dispatch_dot {
     ($isa:expr, $simd:ident, $vnni:ident => $body:expr) => {
-        match $isa.0 {
+        match $isa.token {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::Avx512($simd) => {
                 const $vnni: bool = true;

@@ -5,7 +5,10 @@
 //! is compiled without the instruction set, and runs fifty times slower with no other symptom.
 #![expect(unsafe_code, reason = "vector loads and stores through raw pointers")]
 
+pub(crate) mod arithmetic;
 pub(crate) mod bytes;
+#[cfg(target_arch = "x86_64")]
+mod foundation;
 pub(crate) mod halves;
 pub(crate) mod math;
 
@@ -16,6 +19,8 @@ use std::sync::LazyLock;
 pub(crate) use fearless_simd::prelude::*;
 use fearless_simd::{Fallback, Level};
 use stepwell_components::{Error, Result, error};
+
+use self::arithmetic::{Arithmetic, dispatch_tile};
 
 /// A vector of `f32` of the instruction set's own width.
 pub(crate) type Floats<S> = <S as Simd>::f32s;
@@ -36,12 +41,17 @@ pub(crate) enum Token {
 
 /// An instruction set that this machine has. The default is the fastest.
 #[derive(Clone, Copy, Debug)]
-pub struct InstructionSet(pub(crate) Token);
+pub struct InstructionSet {
+    pub(crate) token: Token,
+    /// What products use instead, on a processor whose AVX-512 is too early for the token.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) wide: Option<foundation::Foundation>,
+}
 
 /// Evaluates `$body` with `$simd` bound to the token of an [`InstructionSet`].
 macro_rules! with_token {
     ($isa:expr, $simd:ident => $body:expr) => {
-        match $isa.0 {
+        match $isa.token {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -67,14 +77,40 @@ impl InstructionSet {
         let level = Level::new();
         let native = [
             #[cfg(target_arch = "x86_64")]
-            level.as_avx512().map(Token::Avx512),
+            level.as_avx512().map(Token::Avx512).map(Self::of),
             #[cfg(target_arch = "x86_64")]
-            level.as_avx2().map(Token::Avx2),
+            level
+                .as_avx2()
+                .zip(foundation::Foundation::detect())
+                .map(|(simd, wide)| Self { token: Token::Avx2(simd), wide: Some(wide) }),
+            #[cfg(target_arch = "x86_64")]
+            level.as_avx2().map(Token::Avx2).map(Self::of),
             #[cfg(target_arch = "aarch64")]
-            level.as_neon().map(Token::Neon),
-            Some(Token::Portable(Fallback::new())),
+            level.as_neon().map(Token::Neon).map(Self::of),
+            Some(Self::of(Token::Portable(Fallback::new()))),
         ];
-        native.into_iter().flatten().map(Self)
+        native.into_iter().flatten()
+    }
+
+    fn of(token: Token) -> Self {
+        Self {
+            token,
+            #[cfg(target_arch = "x86_64")]
+            wide: None,
+        }
+    }
+
+    /// The same, with products that are no wider than the other kernels.
+    pub(crate) fn uniform(self) -> Self {
+        Self::of(self.token)
+    }
+
+    /// The `f32` lanes in a vector of a product's tile, and the columns in its panel.
+    pub(crate) fn tile_sizes(self) -> (usize, usize) {
+        fn of<A: Arithmetic>(token: A) -> (usize, usize) {
+            (A::LANES, A::LANES * token.panel_vectors())
+        }
+        dispatch_tile!(self, token => of(token))
     }
 
     /// The `f32` lanes in a vector.
@@ -93,7 +129,7 @@ impl InstructionSet {
     /// Whether vector additions run beside multiply-adds instead of in their place, as they do on
     /// AMD's processors from Zen 3 on.
     pub(crate) fn has_spare_adders(self) -> bool {
-        self.lanes() >= 8 && amd_family() >= ZEN_3_AND_4
+        self.lanes() >= 8 && self.lanes() == self.tile_sizes().0 && amd_family() >= ZEN_3_AND_4
     }
 
     /// Whether the caches deliver operands fast enough for both. With AVX2, they do from Zen 5 on.
@@ -101,7 +137,7 @@ impl InstructionSet {
         self.has_spare_adders() && (self.lanes() == 16 || amd_family() > ZEN_3_AND_4)
     }
 
-    /// The columns in a panel of packed weights.
+    /// The columns in a panel of the kernels that have no tile of that kind.
     pub(crate) fn panel_width(self) -> usize {
         self.lanes() * with_token!(self, simd => panel_vectors(simd))
     }
@@ -133,9 +169,11 @@ impl Default for InstructionSet {
 
 impl fmt::Display for InstructionSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.0 {
+        f.write_str(match self.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) if self.wide.is_some() => "avx512f",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]

@@ -135,7 +135,7 @@ impl Filter<'_> {
 
         let images = images(shape, [across, along]);
         let nanos = (images * across.output * tiles)
-            .saturating_mul(elements(&weights.sizes()) / (7 * self.isa.lanes()));
+            .saturating_mul(elements(&weights.sizes()) / (7 * self.isa.tile_sizes().0));
         let split = resize.split(nanos, usize::MAX);
         let workers = resize.workers(split);
         let (band_lines, band_blocks) = band_size(

@@ -70,8 +70,9 @@ pub(super) fn plan(
     let grid = windows.map(|window| window.output.div_ceil(M));
     let tiles = images(shape, windows) * grid[0] * grid[1];
     let most_tiles = if channels * filters <= LIGHT_WEIGHTS { BAND_TILES / 2 } else { BAND_TILES };
-    let nanos = (tiles * POINTS)
-        .saturating_mul(channels * filters.next_multiple_of(MAX_LANES) / (7 * filter.isa.lanes()));
+    let nanos = (tiles * POINTS).saturating_mul(
+        channels * filters.next_multiple_of(MAX_LANES) / (7 * filter.isa.tile_sizes().0),
+    );
     let split = resize.split(nanos, usize::MAX);
     let (fewest, workers) = (tiles.div_ceil(most_tiles), resize.workers(split));
     // Threads take whole bands if there are enough, and otherwise share each phase.
