@@ -19,6 +19,12 @@ def codes(rng, dtype, *shape):
     return np.asarray(rng.integers(low, high + 1, shape)).astype(dtype)
 
 
+def right_codes(rng, dtype, *shape):
+    """Codes of 8 bits or of 7, which have a kernel of their own."""
+    values = codes(rng, dtype, *shape)
+    return values if rng.integers(2) else values // 2 + dtype(64 * (dtype == np.uint8))
+
+
 def scales(rng, *shape, exponent=-6):
     """Powers of two, so that no order of arithmetic can round a code the other way."""
     return np.asarray(2.0 ** rng.integers(exponent - 1, exponent + 1, shape), np.float32)
@@ -61,7 +67,7 @@ def matmul(rng):
     )
     batches = pick(rng, ((), ()), ((2,), ()), ((2, 1), (3,)))
     a = Fed(codes(rng, left, *batches[0], rows, depth))
-    b = either(rng, codes(rng, right, *batches[1], depth, columns))
+    b = either(rng, right_codes(rng, right, *batches[1], depth, columns))
     own = () if batches[1] else pick(rng, (), (columns,))
     a_zero, b_zero = codes(rng, left), zeros(rng, right, *own)
     a_scale, b_scale, result = (
@@ -73,7 +79,7 @@ def matmul(rng):
         rng, "sums", "codes", *(() if batches[0] else ("gemm",)), *(("reals",) * (left == np.uint8))
     )
     if form == "gemm":
-        b = codes(rng, right, columns, depth)
+        b = right_codes(rng, right, columns, depth)
     b, b_zero = right_operand(case, (left, right), b, b_zero)
     if form == "sums":
         case.add("MatMulInteger", a, b, a_zero, b_zero)
@@ -126,7 +132,10 @@ def window(rng):
 
 def conv(rng):
     case, (left, right), (shape, filters, attributes) = Case(), pick(rng, *SIGNS), window(rng)
-    x, w = image(rng, case, codes(rng, left, *shape)), either(rng, codes(rng, right, *filters))
+    x, w = (
+        image(rng, case, codes(rng, left, *shape)),
+        either(rng, right_codes(rng, right, *filters)),
+    )
     x_zero = codes(rng, left)
     w, w_zero = right_operand(case, (left, right), w, zeros(rng, right))
     if rng.integers(2):
@@ -150,7 +159,7 @@ def simulated(rng):
         axis = pick(rng, 0, 0, 1)
         own = pick(rng, (), (sizes[axis],))
         coding = scales(rng, *own, exponent=-9), zeros(rng, right, *own)
-        return case.add("DequantizeLinear", codes(rng, right, *sizes), *coding, axis=axis)
+        return case.add("DequantizeLinear", right_codes(rng, right, *sizes), *coding, axis=axis)
 
     bias = np.round(floats(rng, filters[0]) * 8) / 8
     x = case.add("Conv", rounded(Fed(floats(rng, *shape))), weights(*filters), bias, **attributes)

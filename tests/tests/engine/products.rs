@@ -126,6 +126,28 @@ fn one_hot_rows_and_small_integers_give_exact_results() {
 }
 
 #[test]
+fn integer_products_are_exact_on_both_sides_of_what_16_bits_hold() {
+    let (rows, depth, columns) = (13, 24, 37);
+    let left = Tensor::new(&[rows, depth], &vec![u8::MAX; rows * depth]).unwrap();
+    for pair in [[64, 64], [65, 64], [-64, -64], [-64, -65], [127, -128], [-128, -128]] {
+        // Only the last column has the pair, at its end.
+        let mut right = vec![1i8; depth * columns];
+        [right[(depth - 1) * columns - 1], right[depth * columns - 1]] = pair;
+        let graph = graph([("x", DType::U8)], |builder, [x]| {
+            let right = builder.constant(Tensor::new(&[depth, columns], &right)?);
+            let inputs = [x, right, builder.scalar(0u8), builder.scalar(0i8)];
+            Ok(vec![builder.apply(ops::IntegerProduct::MatMul, &inputs)?])
+        });
+        let mut row = vec![255 * depth as i32; columns];
+        row[columns - 1] += 255 * (i32::from(pair[0]) + i32::from(pair[1]) - 2);
+        for engine in engines() {
+            let sums = run(&mut engine.model(graph.clone()).session().unwrap(), &[&left]);
+            assert_eq!(sums[0].as_slice::<i32>().unwrap(), row.repeat(rows), "{pair:?}");
+        }
+    }
+}
+
+#[test]
 fn values_that_are_not_finite_spread_as_in_the_plain_product() {
     let special = [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 1e37, 1e-40];
     let left = matrix([21, 800], 0, |row, k, x| match row {

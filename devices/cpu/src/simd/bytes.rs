@@ -10,55 +10,52 @@ use super::{Level, x86};
 /// A vector of `i32`, with as many lanes as [`Floats`].
 pub(crate) type Words<S> = <S as Simd>::i32s;
 
-/// As [`dispatch!`](super::dispatch), with the constant `$vnni` for [`dot`].
+// The ways in which [`dot`] can work, as constants that code can be compiled for.
+/// One instruction.
+pub(crate) const VNNI: u8 = 0;
+/// Three, of which the first adds pairs of products in 16 bits.
+pub(crate) const PAIRS: u8 = 1;
+/// The even bytes and the odd ones are widened and multiplied apart.
+pub(crate) const HALVES: u8 = 2;
+
+/// As [`dispatch!`](super::dispatch), with the constant `$way` for [`dot`]. `$pairs_fit` promises
+/// that the sum of two neighbouring products always fits in 16 bits.
 macro_rules! dispatch_dot {
-    ($isa:expr, $simd:ident, $vnni:ident => $body:expr) => {
+    ($isa:expr, $pairs_fit:expr, $simd:ident, $way:ident => $body:expr) => {{
+        use $crate::simd::{Token, bytes::work};
         match $isa.token {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx512($simd) => {
-                const $vnni: bool = true;
-                $simd.vectorize(
-                    #[inline(always)]
-                    move || $body,
-                )
-            }
+            Token::Avx512($simd) => $simd.vectorize(work!($way = VNNI => $body)),
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx2($simd) if is_x86_feature_detected!("avxvnni") => {
-                const $vnni: bool = true;
-                let work = $crate::simd::bytes::once(
-                    #[inline(always)]
-                    move || $body,
-                );
+            Token::Avx2($simd) if is_x86_feature_detected!("avxvnni") => {
+                let work = work!($way = VNNI => $body);
                 // SAFETY: the token and the guard prove that the instructions exist.
                 unsafe { $crate::simd::bytes::with_avx_vnni(work) }
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx2($simd) => {
-                const $vnni: bool = false;
-                $simd.vectorize(
-                    #[inline(always)]
-                    move || $body,
-                )
-            }
+            Token::Avx2($simd) if $pairs_fit => $simd.vectorize(work!($way = PAIRS => $body)),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($simd) => $simd.vectorize(work!($way = HALVES => $body)),
             #[cfg(target_arch = "aarch64")]
-            $crate::simd::Token::Neon($simd) => {
-                const $vnni: bool = false;
-                $simd.vectorize(
-                    #[inline(always)]
-                    move || $body,
-                )
-            }
-            $crate::simd::Token::Portable($simd) => {
-                const $vnni: bool = false;
-                $body
-            }
+            Token::Neon($simd) => $simd.vectorize(work!($way = HALVES => $body)),
+            Token::Portable($simd) => work!($way = HALVES => $body)(),
         }
-    };
+    }};
 }
-pub(crate) use dispatch_dot;
+
+/// One arm of that, as a closure.
+macro_rules! work {
+    ($way:ident = $chosen:ident => $body:expr) => {{
+        const $way: u8 = $crate::simd::bytes::$chosen;
+        $crate::simd::bytes::once(
+            #[inline(always)]
+            move || $body,
+        )
+    }};
+}
+pub(crate) use {dispatch_dot, work};
 
 /// Makes a closure `FnOnce` alone. Any other is called through a shim, which need not be inlined.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn once<R, F: FnOnce() -> R>(work: F) -> F {
     work
@@ -77,9 +74,9 @@ pub(crate) fn with_avx_vnni<R>(work: impl FnOnce() -> R) -> R {
 /// Every form is exact, and wraps around.
 ///
 /// # Safety
-/// `VNNI` is false, or the constant that [`dispatch_dot!`] gave with `simd`.
+/// `WAY` is the constant that [`dispatch_dot!`] gave with `simd`.
 #[inline(always)]
-pub(crate) unsafe fn dot<S: Simd, const VNNI: bool>(
+pub(crate) unsafe fn dot<S: Simd, const WAY: u8>(
     simd: S,
     sums: Words<S>,
     a: Words<S>,
@@ -89,14 +86,20 @@ pub(crate) unsafe fn dot<S: Simd, const VNNI: bool>(
     unsafe {
         match simd.level() {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) if VNNI => {
+            Level::Avx512(_) if WAY == VNNI => {
                 let [sums, a, b] = [transmute_copy(&sums), transmute_copy(&a), transmute_copy(&b)];
                 return transmute_copy(&x86::_mm512_dpbusd_epi32(sums, a, b));
             }
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) if VNNI => {
+            Level::Avx2(_) if WAY == VNNI => {
                 let [sums, a, b] = [transmute_copy(&sums), transmute_copy(&a), transmute_copy(&b)];
                 return transmute_copy(&x86::_mm256_dpbusd_avx_epi32(sums, a, b));
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) if WAY == PAIRS => {
+                let pairs = x86::_mm256_maddubs_epi16(transmute_copy(&a), transmute_copy(&b));
+                let quads = x86::_mm256_madd_epi16(pairs, x86::_mm256_set1_epi16(1));
+                return sums + transmute_copy::<_, Words<S>>(&quads);
             }
             _ => {}
         }

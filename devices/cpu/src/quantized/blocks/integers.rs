@@ -46,9 +46,9 @@ pub(super) fn plan(
         tiling.run(io.stream(), (result, &mut []), drop, |(), rows, span, mut part, _| {
             let (operands, result) =
                 ((&rounded[rows.start * length..], weights.panel(span.start)), &mut part);
-            dispatch_dot!(isa, simd, VNNI => {
+            dispatch_dot!(isa, op.bits < 8, simd, WAY => {
                 // SAFETY: the constant is the dispatch's.
-                unsafe { multiply::<_, VNNI>(simd, weights, operands, result) }
+                unsafe { multiply::<_, WAY>(simd, weights, operands, result) }
             });
             tail.apply(rows.start, span.start, &mut part);
         });
@@ -102,7 +102,7 @@ fn shuffled<const N: usize>(codes: [i8; 16]) -> [i8; 16] {
 /// # Safety
 /// As for [`dot`].
 #[inline(always)]
-unsafe fn multiply<S: Simd, const VNNI: bool>(
+unsafe fn multiply<S: Simd, const WAY: u8>(
     simd: S,
     weights: &Weights,
     operands: (&[f32], &[f32]),
@@ -114,7 +114,7 @@ unsafe fn multiply<S: Simd, const VNNI: bool>(
                 match rows.len() {
                     // SAFETY: the caller's promise is passed on.
                     $($height => unsafe {
-                        let sums = tile::<S, VNNI, $height, $vectors>(simd, weights, operands, rows.start);
+                        let sums = tile::<S, WAY, $height, $vectors>(simd, weights, operands, rows.start);
                         super::store(simd, sums, result, rows.start);
                     },)+
                     _ => unreachable!(),
@@ -131,7 +131,7 @@ unsafe fn multiply<S: Simd, const VNNI: bool>(
 /// # Safety
 /// As for [`dot`].
 #[inline(always)]
-unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<S: Simd, const WAY: u8, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     weights: &Weights,
     (left, panel): (&[f32], &[f32]),
@@ -157,7 +157,7 @@ unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usiz
                         let bytes = Words::<S>::splat(simd, rows[row][at]);
                         // SAFETY: the caller's promise is passed on.
                         sums[row][vector] =
-                            unsafe { dot::<S, VNNI>(simd, sums[row][vector], word & mask, bytes) };
+                            unsafe { dot::<S, WAY>(simd, sums[row][vector], word & mask, bytes) };
                     }
                 }
                 at += 1;

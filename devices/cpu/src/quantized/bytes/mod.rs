@@ -39,6 +39,8 @@ struct Kernel {
     op: IntegerProduct,
     /// The packed right operand, if it is a constant.
     weights: Option<Arc<Buffer>>,
+    /// Whether that saves a pass, since its [pairs fit](Packing::pairs_fit).
+    pairs_fit: bool,
     /// The number of inputs, which says how far the sums are taken.
     inputs: usize,
     has_integer_bias: bool,
@@ -49,12 +51,29 @@ impl Kernel {
         let pack = |constant: &Arc<_>| {
             let (packing, count) = operands::packing(isa, op, &TensorInfo::from(&**constant))?;
             let pack = || packing.to_buffer(constant.bytes(), count);
-            Some(request.weights.get_or_prepare(constant, (packing, count), pack))
+            let weights = request.weights.get_or_prepare(constant, (packing, count), pack);
+            Some(weights.map(|weights| (packing, weights)))
         };
-        let weights =
+        let packed =
             request.constants[1].filter(|it| !it.bytes().is_empty()).and_then(pack).transpose()?;
+        let pairs_fit = tile::passes(isa, true) < tile::passes(isa, false)
+            && packed
+                .as_ref()
+                .is_some_and(|(packing, weights)| packing.pairs_fit(cast_slice(weights)));
+        let weights = packed.map(|(_, weights)| weights);
         let has_integer_bias = request.dtypes.get(6) == Some(&DType::I32);
-        Ok(Self { isa, op: op.clone(), weights, inputs: request.dtypes.len(), has_integer_bias })
+        Ok(Self {
+            isa,
+            op: op.clone(),
+            weights,
+            pairs_fit,
+            inputs: request.dtypes.len(),
+            has_integer_bias,
+        })
+    }
+
+    fn passes(&self) -> usize {
+        tile::passes(self.isa, self.pairs_fit)
     }
 
     fn job(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Job> {
@@ -69,7 +88,7 @@ impl Kernel {
         let nanos = byte_size(DType::U8, &[packing.length()])?.saturating_mul(rows.max(4))
             / (7 * self.isa.lanes());
         let sizes = (rows, packing.columns.0, packing.width);
-        let row_bytes = starts.column_stride(0).saturating_mul(tile::passes(self.isa));
+        let row_bytes = starts.column_stride(0).saturating_mul(self.passes());
         let tiling = Tiling::new(resize, sizes, row_bytes, nanos);
         let columns = order[order.len() - row_axes..].iter().map(|&axis| shape[axis]).product();
         let size = (elements(shape) / columns, columns);
@@ -153,7 +172,7 @@ impl Job {
     fn workspace_parts(&self) -> [usize; 4] {
         let right = if self.kernel.weights.is_some() { 0 } else { self.packing.length() };
         let left = &self.operands.left;
-        let halves = if tile::passes(self.kernel.isa) == 2 { left.length / QUAD * 2 } else { 0 };
+        let halves = if self.kernel.passes() == 2 { left.length / QUAD * 2 } else { 0 };
         [4 * self.packing.padded_columns(), right, left.workspace().div_ceil(QUAD), halves]
     }
 
@@ -211,6 +230,7 @@ impl Job {
                             runs,
                             quads: *quads,
                             panel,
+                            pairs_fit: self.kernel.pairs_fit,
                             columns: columns.starting_at(span.start),
                             upcoming: &next[share(next.len(), count, index)],
                         };

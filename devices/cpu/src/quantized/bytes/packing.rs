@@ -55,6 +55,17 @@ impl Packing {
         packed[..self.length()].split_at(self.quads() * self.padded_columns())
     }
 
+    /// Whether, in some packed matrices, the sum of two neighbouring products with any unsigned
+    /// bytes fits in 16 bits. It does for weights of 7 bits, which quantisers offer for that reason.
+    pub(super) fn pairs_fit(&self, packed: &[i32]) -> bool {
+        packed.chunks(self.length().max(1)).all(|matrix| {
+            let pairs: &[[i8; 2]] = bytemuck::cast_slice(self.split(matrix).0);
+            // With opposite signs, it is no larger than one product.
+            let size = |&[a, b]: &[i8; 2]| (i16::from(a) + i16::from(b)).abs();
+            pairs.chunks(4096).all(|pairs| pairs.iter().map(size).fold(0, i16::max) <= 128)
+        })
+    }
+
     pub(super) fn pack(&self, source: &[u8], target: &mut [i32]) {
         let ((channels, down), (columns, across)) = (self.channels, self.columns);
         let flip = if self.is_unsigned { 0x80 } else { 0 };

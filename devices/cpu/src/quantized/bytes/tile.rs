@@ -6,7 +6,7 @@ use super::packing::QUAD;
 use crate::InstructionSet;
 use crate::matrix::Matrix;
 use crate::quantized::tiling::even_runs;
-use crate::simd::bytes::{Words, dispatch_dot, dot, half_dot, low_bytes, round};
+use crate::simd::bytes::{HALVES, PAIRS, Words, dispatch_dot, dot, half_dot, low_bytes, round};
 use crate::simd::{Bytes, Floats, Simd, SimdBase, SimdInt, load, panel_vectors, prefetch, store};
 
 /// What each column's sum becomes: `(sum + offset - zero * row's sum) * scale + bias`.
@@ -49,34 +49,36 @@ pub(super) struct Strip<'a> {
     pub quads: usize,
     /// From the panel's first word on.
     pub panel: &'a [i32],
+    /// As [`Packing::pairs_fit`](super::packing::Packing::pairs_fit).
+    pub pairs_fit: bool,
     /// From the panel's first column on, padded to whole vectors.
     pub columns: Columns<'a>,
     /// Memory that will be read next, to fetch while this computes.
     pub upcoming: &'a [i32],
 }
 
-/// How often a tile goes over the depth. Without VNNI it takes half of the bytes at a time, which
-/// leaves the most registers for sums.
-pub(super) fn passes(isa: InstructionSet) -> usize {
-    dispatch_dot!(isa, _simd, VNNI => passes_with(VNNI))
+/// How often a tile goes over the depth. If it must widen the bytes, it takes half of them at a time,
+/// which leaves the most registers for sums.
+pub(super) fn passes(isa: InstructionSet, pairs_fit: bool) -> usize {
+    dispatch_dot!(isa, pairs_fit, _simd, WAY => passes_with(WAY))
 }
 
-const fn passes_with(vnni: bool) -> usize {
-    if vnni { 1 } else { 2 }
+const fn passes_with(way: u8) -> usize {
+    if way == HALVES { 2 } else { 1 }
 }
 
 /// Computes `strip`. Panics if an operand is too short.
 pub(super) fn multiply(isa: InstructionSet, strip: &Strip<'_>, sink: &mut Sink<'_, '_>) {
-    dispatch_dot!(isa, simd, VNNI => {
+    dispatch_dot!(isa, strip.pairs_fit, simd, WAY => {
         // SAFETY: the constant is the dispatch's.
-        unsafe { by_tiles::<_, VNNI>(simd, strip, sink) }
+        unsafe { by_tiles::<_, WAY>(simd, strip, sink) }
     });
 }
 
 /// # Safety
 /// As for [`dot`].
 #[inline(always)]
-unsafe fn by_tiles<S: Simd, const VNNI: bool>(simd: S, strip: &Strip<'_>, sink: &mut Sink<'_, '_>) {
+unsafe fn by_tiles<S: Simd, const WAY: u8>(simd: S, strip: &Strip<'_>, sink: &mut Sink<'_, '_>) {
     let (rows, columns) = match sink {
         Sink::Sums(result) | Sink::Reals(result) => (result.rows(), result.columns()),
         Sink::Codes(result, ..) => (result.rows(), result.columns()),
@@ -93,8 +95,9 @@ unsafe fn by_tiles<S: Simd, const VNNI: bool>(simd: S, strip: &Strip<'_>, sink: 
     assert!(offsets.len().min(zeros.len()).min(scales.len()).min(biases.len()) >= width);
     assert!(strip.row_sums.is_empty() || strip.row_sums.len() == rows);
 
-    let tiles = even_runs(rows, 6);
-    let all_steps = tiles.len() * passes_with(VNNI) * steps;
+    // Pairs need one more register.
+    let tiles = even_runs(rows, if WAY == PAIRS { 5 } else { 6 });
+    let all_steps = tiles.len() * passes_with(WAY) * steps;
     let mut ahead = (strip.upcoming.as_ptr(), strip.upcoming.len().div_ceil(all_steps.max(1)));
     for own in tiles {
         macro_rules! by_height {
@@ -104,8 +107,8 @@ unsafe fn by_tiles<S: Simd, const VNNI: bool>(simd: S, strip: &Strip<'_>, sink: 
             ($vectors:literal: $($height:literal)+) => {
                 match own.len() {
                     // SAFETY: the asserts above cover every row, run and column of the strip.
-                    $($height => unsafe {
-                        let sums = tile::<S, VNNI, $height, $vectors>(simd, strip, own.start, &mut ahead);
+                    $($height if $height < 6 || WAY != PAIRS => unsafe {
+                        let sums = tile::<S, WAY, $height, $vectors>(simd, strip, own.start, &mut ahead);
                         finish(simd, sums, strip, own.start, sink);
                     },)+
                     _ => unreachable!(),
@@ -134,7 +137,7 @@ unsafe fn load_words<S: Simd>(simd: S, from: *const i32) -> Words<S> {
 /// operand, and its panel and columns are `VECTORS` vectors wide.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<S: Simd, const WAY: u8, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     strip: &Strip<'_>,
     top: usize,
@@ -157,7 +160,7 @@ unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usiz
                 }
             }
         }
-        for pass in 0..passes_with(VNNI) {
+        for pass in 0..passes_with(WAY) {
             let mut right = strip.panel.as_ptr();
             for &run in strip.runs {
                 let left: [*const i32; ROWS] = std::array::from_fn(|row| {
@@ -175,9 +178,9 @@ unsafe fn tile<S: Simd, const VNNI: bool, const ROWS: usize, const VECTORS: usiz
                         let bytes = Words::<S>::splat(simd, left[row].add(step).read_unaligned());
                         for vector in 0..VECTORS {
                             let (sum, weights) = (sums[row][vector], weights[vector]);
-                            sums[row][vector] = match VNNI {
-                                true => dot::<S, VNNI>(simd, sum, bytes, weights),
-                                false => sum + half_dot::<S>(bytes, weights, pass),
+                            sums[row][vector] = match WAY {
+                                HALVES => sum + half_dot::<S>(bytes, weights, pass),
+                                _ => dot::<S, WAY>(simd, sum, bytes, weights),
                             };
                         }
                     }
