@@ -150,14 +150,17 @@ unsafe fn tile<S: Simd, const WAY: u8, const ROWS: usize, const VECTORS: usize>(
         for words in weights.codes(panel, index).chunks_exact(width) {
             let mut words = row::<S, VECTORS>(simd, words);
             for _ in 0..per_byte {
+                let mut codes = [mask; VECTORS];
                 for vector in 0..VECTORS {
                     let word: Words<S> = words[vector].bitcast();
-                    words[vector] = (word >> step).bitcast();
-                    for row in 0..ROWS {
-                        let bytes = Words::<S>::splat(simd, rows[row][at]);
+                    (codes[vector], words[vector]) = (word & mask, (word >> step).bitcast());
+                }
+                for row in 0..ROWS {
+                    let bytes = Words::<S>::splat(simd, rows[row][at]);
+                    for vector in 0..VECTORS {
                         // SAFETY: the caller's promise is passed on.
                         sums[row][vector] =
-                            unsafe { dot::<S, WAY>(simd, sums[row][vector], word & mask, bytes) };
+                            unsafe { dot::<S, WAY>(simd, sums[row][vector], codes[vector], bytes) };
                     }
                 }
                 at += 1;
