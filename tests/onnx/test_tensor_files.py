@@ -104,7 +104,12 @@ def test_an_archive_with_a_changed_value_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(2**60, "over the limit"), (200, "larger than its declared")]
+    ("size", "message"),
+    [
+        (2**60, "over the limit"),
+        (200, "larger than its declared"),
+        (9000, "the 9000 bytes that it claims"),
+    ],
 )
 def test_an_archive_unpacks_to_no_more_than_it_claims_or_fits(tmp_path, size, message):
     with zipfile.ZipFile(tmp_path / "x.npz", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -85,16 +85,17 @@ pub(super) fn read_archive(reader: impl Read + Seek) -> Result<Vec<(String, Tens
         let entry = archive.by_index(index).map_err(malformed)?;
         let file = entry.name().map_err(malformed)?;
         let name = file.strip_suffix(".npy").unwrap_or(&file).to_owned();
-        let tensor = unpack(entry).and_then(read_array);
+        let tensor = unpack(entry.size(), entry).and_then(read_array);
         tensor.map_err(|error| error.context(&name)).map(|tensor| (name, tensor))
     };
     (0..count).map(read).collect()
 }
 
-/// The bytes of an archive's entry. Reading it fails past the size that it claims.
-fn unpack(mut entry: impl Read) -> Result<Vec<u8>> {
+/// The bytes of an archive's entry, which claims to have `size` of them. Reading more fails.
+fn unpack(size: u64, mut entry: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    entry.read_to_end(&mut bytes)?;
+    let found = entry.read_to_end(&mut bytes)?;
+    ensure!(found as u64 == size, Format, "it does not unpack to the {size} bytes that it claims");
     Ok(bytes)
 }
 
