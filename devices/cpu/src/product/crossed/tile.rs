@@ -11,6 +11,7 @@ use crate::InstructionSet;
 use crate::head::Finish;
 use crate::matrix::Matrix;
 use crate::product::{Precision, Start};
+use crate::simd::arithmetic::Arithmetic;
 use crate::simd::halves::load_halves;
 use crate::simd::{
     Floats, MAX_LANES, Simd, SimdBase, SimdFloat, accumulate, dispatch, load, splat, write,
@@ -361,10 +362,7 @@ unsafe fn panel_row<S: Simd, const STORED: u8>(simd: S, from: *const f32) -> [Fl
     // SAFETY: the caller's promise.
     unsafe {
         match STORED {
-            BF16 => {
-                let both = load(simd, from, lanes).to_bits();
-                [Floats::<S>::from_bits(both << 16), Floats::<S>::from_bits(both & 0xFFFF_0000)]
-            }
+            BF16 => simd.unpair(load(simd, from, lanes)),
             F16 => [load_halves(simd, from.cast()), load_halves(simd, from.add(lanes / 2).cast())],
             _ => [load(simd, from, lanes), load(simd, from.add(lanes), lanes)],
         }

@@ -33,14 +33,19 @@ use crate::simd::{Simd, dispatch};
 /// The rows that a tail takes together, few enough for the first-level cache.
 const STRIP_ROWS: usize = 48;
 
+/// A constant right operand, packed.
+struct Weights {
+    words: Buffer,
+    /// Whether it saves a pass, since its [pairs fit](Packing::pairs_fit).
+    pairs_fit: bool,
+}
+
 #[derive(Clone)]
 struct Kernel {
     isa: InstructionSet,
     op: IntegerProduct,
     /// The packed right operand, if it is a constant.
-    weights: Option<Arc<Buffer>>,
-    /// Whether that saves a pass, since its [pairs fit](Packing::pairs_fit).
-    pairs_fit: bool,
+    weights: Option<Arc<Weights>>,
     /// The number of inputs, which says how far the sums are taken.
     inputs: usize,
     has_integer_bias: bool,
@@ -48,32 +53,28 @@ struct Kernel {
 
 impl Kernel {
     fn new(isa: InstructionSet, op: &IntegerProduct, request: &KernelRequest<'_>) -> Result<Self> {
+        let pairs_help = tile::passes(isa, true) < tile::passes(isa, false);
         let pack = |constant: &Arc<_>| {
             let (packing, count) = operands::packing(isa, op, &TensorInfo::from(&**constant))?;
-            let pack = || packing.to_buffer(constant.bytes(), count);
-            let weights = request.weights.get_or_prepare(constant, (packing, count), pack);
-            Some(weights.map(|weights| (packing, weights)))
+            let pack = || {
+                let words = packing.to_buffer(constant.bytes(), count)?;
+                let pairs_fit = pairs_help && packing.pairs_fit(cast_slice(&words));
+                Ok(Weights { words, pairs_fit })
+            };
+            Some(request.weights.get_or_prepare(constant, (packing, count, pairs_help), pack))
         };
-        let packed =
+        let weights =
             request.constants[1].filter(|it| !it.bytes().is_empty()).and_then(pack).transpose()?;
-        let pairs_fit = tile::passes(isa, true) < tile::passes(isa, false)
-            && packed
-                .as_ref()
-                .is_some_and(|(packing, weights)| packing.pairs_fit(cast_slice(weights)));
-        let weights = packed.map(|(_, weights)| weights);
         let has_integer_bias = request.dtypes.get(6) == Some(&DType::I32);
-        Ok(Self {
-            isa,
-            op: op.clone(),
-            weights,
-            pairs_fit,
-            inputs: request.dtypes.len(),
-            has_integer_bias,
-        })
+        Ok(Self { isa, op: op.clone(), weights, inputs: request.dtypes.len(), has_integer_bias })
+    }
+
+    fn pairs_fit(&self) -> bool {
+        self.weights.as_ref().is_some_and(|weights| weights.pairs_fit)
     }
 
     fn passes(&self) -> usize {
-        tile::passes(self.isa, self.pairs_fit)
+        tile::passes(self.isa, self.pairs_fit())
     }
 
     fn job(&self, resize: &mut Resize<'_>, shape: &[usize]) -> Result<Job> {
@@ -200,7 +201,7 @@ impl Job {
             let offset = |at| products.as_ref().map_or(0, |nest| nest.offset(at, product));
             let [first, matrix, top, side] = std::array::from_fn(offset);
             let (panels, sums) = packing.split(match &self.kernel.weights {
-                Some(weights) => &cast_slice(weights)[matrix * packing.length()..],
+                Some(weights) => &cast_slice(&weights.words)[matrix * packing.length()..],
                 None => {
                     let length = packing.taps * packing.channels.0 * packing.columns.0;
                     packing.pack(&io.input(1)[matrix * length..], packed);
@@ -230,7 +231,7 @@ impl Job {
                             runs,
                             quads: *quads,
                             panel,
-                            pairs_fit: self.kernel.pairs_fit,
+                            pairs_fit: self.kernel.pairs_fit(),
                             columns: columns.starting_at(span.start),
                             upcoming: &next[share(next.len(), count, index)],
                         };
